@@ -1,0 +1,68 @@
+"""Convert Molmo models to GGUF and run them in llama.cpp.
+
+The names in `__all__` are the whole public API. Each is imported when first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from molmo_gguf.errors import InputError, MolmoError, WorkError
+from molmo_gguf.progress import Progress
+from molmo_gguf.version import VERSION
+
+if TYPE_CHECKING:
+    from molmo_gguf.conversion import Conversion, OutputFile, convert
+    from molmo_gguf.inference.model import Model
+    from molmo_gguf.inference.points import Point, Pointing
+    from molmo_gguf.inspection import Inspection, inspect
+    from molmo_gguf.runtime import ensure as ensure_runtime
+    from molmo_gguf.state_dict import load_state_dict
+    from molmo_gguf.verification import Verification, verify
+
+__version__ = VERSION
+
+__all__ = [
+    "Conversion",
+    "InputError",
+    "Inspection",
+    "Model",
+    "MolmoError",
+    "OutputFile",
+    "Point",
+    "Pointing",
+    "Progress",
+    "Verification",
+    "WorkError",
+    "convert",
+    "ensure_runtime",
+    "inspect",
+    "load_state_dict",
+    "verify",
+]
+
+_HOMES = {
+    "Conversion": "conversion.Conversion",
+    "Inspection": "inspection.Inspection",
+    "Model": "inference.model.Model",
+    "OutputFile": "conversion.OutputFile",
+    "Point": "inference.points.Point",
+    "Pointing": "inference.points.Pointing",
+    "Verification": "verification.Verification",
+    "convert": "conversion.convert",
+    "ensure_runtime": "runtime.ensure",
+    "inspect": "inspection.inspect",
+    "load_state_dict": "state_dict.load_state_dict",
+    "verify": "verification.verify",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, _, attribute = _HOMES[name].rpartition(".")
+        return getattr(import_module(f"{__name__}.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

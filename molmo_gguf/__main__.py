@@ -1,0 +1,3 @@
+from molmo_gguf.cli import main
+
+main()

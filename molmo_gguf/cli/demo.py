@@ -1,0 +1,51 @@
+"""`molmo-gguf demo`: the whole path, on the pocket model."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from molmo_gguf.cli import console
+from molmo_gguf.errors import InputError, WorkError
+
+_SCENE = 7
+
+
+@click.command("demo")
+@click.argument("folder", type=click.Path(path_type=Path), required=False)
+def command(folder: Path | None) -> None:
+    """Convert a built-in toy model, and have llama.cpp point with it.
+
+    Builds the runtime if need be. The files go into FOLDER, or else into the cache.
+    """
+    from molmo_gguf import Model, convert, ensure_runtime
+    from molmo_gguf.inference.drawing import draw
+    from molmo_gguf.pocket import CHECKPOINT
+    from molmo_gguf.pocket.scenes import make_scene
+    from molmo_gguf.resources import cache_dir
+
+    folder = folder or cache_dir() / "demo"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Name another.") from None
+    gguf, plain, marked = (folder / name for name in ("pocket.gguf", "pocket-scene.png", "pocket-point.png"))
+    console.say(
+        "This is the pocket model, a toy stand-in with the layout of Molmo2. This project trained it on\n"
+        "drawings of coloured shapes, and it knows nothing else."
+    )
+    with console.progress_bar() as progress:
+        ensure_runtime(progress)
+        convert(CHECKPOINT, gguf, force=True, progress=progress)
+
+    scene = make_scene(_SCENE)
+    picture, question = scene.draw(), f"Point to the {scene.target.name}."
+    picture.save(plain)
+    with Model(gguf) as model:
+        found = model.point(question, picture)
+    draw(picture, found.points, marked)
+    click.echo(f"Question:  {question}\nllama.cpp: {found.text}\nPicture:   {marked.absolute()}")
+    if not any(scene.target.contains(p.x / picture.width, p.y / picture.height) for p in found.points):
+        raise WorkError("The model missed a shape that it is known to find, so this build computes wrongly.")
+    other = next(shape.name for shape in scene.shapes if shape != scene.target)
+    console.say("Try another: " + shlex.join(["molmo-gguf", "point", str(gguf), str(plain), other]))

@@ -1,0 +1,112 @@
+"""`molmo-gguf run`: one answer, or a conversation."""
+
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from molmo_gguf.cli import console
+from molmo_gguf.cli.running import PATH, ModelCommand, Setup, max_tokens_option, model_options
+from molmo_gguf.errors import InputError
+
+if TYPE_CHECKING:
+    from molmo_gguf.inference.engine import Engine, Medium, Turn
+
+_HELP = "Type a question. /image FILE and /video FILE add to the next one, /clear forgets all, /exit leaves."
+
+
+@click.command("run", cls=ModelCommand)
+@model_options
+@click.option(
+    "-p", "--prompt", metavar="TEXT", help="The question. Without it, questions are read line by line."
+)
+@click.option(
+    "--image", "images", type=PATH, multiple=True, metavar="FILE", help="An image; may be repeated."
+)
+@click.option("--video", type=PATH, metavar="FILE", help="A video (needs ffmpeg).")
+@max_tokens_option
+def command(
+    setup: Setup, prompt: str | None, images: tuple[Path, ...], video: Path | None, max_tokens: int | None
+) -> None:
+    """Answer a question about images or a video.
+
+    Finds the mmproj and sets the flags that the model needs. Flags after -- go to llama-server.
+    """
+    from molmo_gguf.inference.engine import Turn
+    from molmo_gguf.inference.model import load_media
+
+    media = load_media(images, video)
+    with closing(setup.engine()) as engine:
+        engine.check(media)
+        if prompt is None:
+            _converse(engine, media, max_tokens)
+        else:
+            _print_answer(engine, [Turn("user", prompt, media)], max_tokens)
+
+
+def _print_answer(engine: "Engine", turns: "list[Turn]", max_tokens: int | None) -> str:
+    begun = False
+
+    def show(piece: str) -> None:
+        nonlocal begun
+        begun = True
+        print(console.printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+
+    try:
+        reply = engine.reply(turns, max_tokens, show)
+    finally:
+        if begun:
+            print(flush=True)
+    reply.warn_if_cut_off(max_tokens)
+    return reply.text
+
+
+def _read_line() -> str | None:
+    try:
+        if sys.stdin.isatty() and not sys.stdout.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        return input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
+    except (EOFError, KeyboardInterrupt):
+        return None
+
+
+def _attachment(word: str, name: str) -> "Medium":
+    from molmo_gguf.inference.images import load_image
+    from molmo_gguf.inference.video import load_video
+
+    path = Path(name.strip().strip("'\"")).expanduser()  # a terminal quotes a file that is dropped on it
+    return load_video(path) if word == "/video" else load_image(path)
+
+
+def _converse(engine: "Engine", media: "list[Medium]", max_tokens: int | None) -> None:
+    from molmo_gguf.inference.engine import Turn
+
+    at_terminal = sys.stdin.isatty()
+    engine.load(media)
+    if at_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+        console.say(_HELP)
+    turns: list[Turn] = []
+    while (line := _read_line()) is not None and line.strip() != "/exit":
+        word, _, rest = line.strip().partition(" ")
+        try:
+            if word in ("/image", "/video"):
+                added = [*media, _attachment(word, rest)]
+                engine.check([*(medium for turn in turns for medium in turn.media), *added])
+                media = added
+            elif line.strip() == "/clear":
+                turns, media = [], []
+            elif word:
+                asked = [*turns, Turn("user", line, media)]
+                turns, media = [*asked, Turn("assistant", _print_answer(engine, asked, max_tokens))], []
+        except InputError as error:
+            if not at_terminal:
+                raise
+            console.say(f"error: {error}")
+        except KeyboardInterrupt:
+            if not at_terminal:
+                raise
+            console.say("Stopped; that question is forgotten.")

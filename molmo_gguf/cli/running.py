@@ -1,0 +1,93 @@
+"""What `run`, `point` and `serve` share: their options, and getting a runtime."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from molmo_gguf.cli import console
+
+if TYPE_CHECKING:
+    from molmo_gguf.inference.engine import Engine
+    from molmo_gguf.inference.files import ModelFiles
+
+PATH = click.Path(path_type=Path)
+
+max_tokens_option = click.option(
+    "-n", "--max-tokens", type=click.IntRange(min=1), metavar="N", help="Longest answer.  [default: 2048]"
+)
+
+
+class ModelCommand(click.Command):
+    """A command whose words after `--` are for llama.cpp."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {
+            name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts
+        }
+        end = 0
+        while end < len(args) and args[end] != "--":
+            end += 2 if args[end] in valued else 1
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["llama_args"] = args[end + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- LLAMA_FLAGS]"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    mmproj: Path | None
+    runtime: Path | None
+    llama_args: list[str]
+
+    def files(self) -> "ModelFiles":
+        from molmo_gguf.inference.files import find_files
+
+        return find_files(self.model, self.mmproj)
+
+    def server_program(self) -> Path:
+        """llama-server. A person at a terminal is offered a build if there is none."""
+        from molmo_gguf import runtime
+        from molmo_gguf.inference.model import server_program
+
+        if self.runtime is None and runtime.find() is None and sys.stdin.isatty() and sys.stderr.isatty():
+            question = "The patched llama.cpp is not built yet. Build it now? This takes some minutes"
+            if click.confirm(question, default=True, err=True):
+                with console.progress_bar() as progress:
+                    runtime.ensure(progress)
+        return server_program(self.runtime)
+
+    def engine(self) -> "Engine":
+        from molmo_gguf.inference.engine import Engine
+
+        return Engine(self.files(), self.server_program(), self.llama_args)
+
+
+def model_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add MODEL and the options about it, and hand them to `function` as one `Setup`."""
+
+    @click.argument("model", type=PATH)
+    @click.option("--mmproj", type=PATH, metavar="FILE", help="The mmproj, if it is not beside MODEL.")
+    @click.option(
+        "--rpc", metavar="HOST:PORT,...", help="Spread the model over these ggml-rpc-server workers."
+    )
+    @click.option("--runtime", type=PATH, metavar="DIR", help="Use the llama-server in this folder.")
+    @wraps(function)
+    def with_setup(
+        model: Path,
+        mmproj: Path | None,
+        rpc: str | None,
+        runtime: Path | None,
+        llama_args: list[str],
+        **rest: Any,
+    ) -> None:
+        function(Setup(model, mmproj, runtime, [*(["--rpc", rpc] if rpc else []), *llama_args]), **rest)
+
+    return with_setup

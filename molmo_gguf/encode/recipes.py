@@ -1,0 +1,100 @@
+"""What the compiled and the plain encoders share: each type's range and the grids that its search tries."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+TILE = 256
+F16_MAX = 65504.0
+
+FLOAT_TYPES = {
+    np.dtype(np.float32): Type.F32,
+    np.dtype(np.float16): Type.F16,
+    np.dtype(ml_dtypes.bfloat16): Type.BF16,
+}
+
+LIMITS = {
+    Type.F32: np.inf,
+    Type.F16: 65520.0,
+    Type.BF16: 2.0**128 - 2.0**119,
+    Type.Q8_0: 65520.0 * 127,
+    Type.Q4_0: 65520.0 * 8,
+    Type.Q5_0: 65520.0 * 16,
+    Type.Q4_1: 65520.0,
+    Type.Q5_1: 65520.0,
+    Type.Q4_K: 65520.0 * 63,
+    Type.Q5_K: 65520.0 * 63,
+    Type.Q6_K: 65520.0 * 4096,
+}
+"""The smallest magnitude that each type cannot hold with either sign: 65520 rounds to infinity in F16."""
+
+BITS = {Type.Q4_0: 4, Type.Q4_1: 4, Type.Q4_K: 4, Type.Q5_0: 5, Type.Q5_1: 5, Type.Q5_K: 5, Type.Q6_K: 6}
+"""The types whose scales are searched for."""
+
+# How many levels a group's smallest and largest value lie beyond the ends of the grid (inside it, if
+# negative). Picked greedily, for the least error on normal, heavy-tailed and trained weights.
+_OVERHANGS = [
+    (0, 0),
+    (0.2, 0.2),
+    (0.2, -0.2),
+    (-0.2, 0.2),
+    (-0.8, -0.8),
+    (-1, 0.2),
+    (0.8, 0.2),
+    (-0.8, 0),
+    (0, 0.6),
+]
+_WEIGHTED_OVERHANGS = [
+    (0, 0), (0.4, -0.2), (-0.6, 0.4), (-1, 0), (0.6, 0.8), (-0.8, -1), (0.2, 0), (-0.8, -0.2),
+    (-0.2, -0.8), (0.8, 0.2), (0.2, 0.4), (0, 0.8), (-0.2, 0.2), (1, -0.2), (-1, -0.8), (0, -0.4),
+]  # fmt: skip
+
+# A column with massive activations can be worth a far coarser scale for its group, or some clipping.
+_WEIGHTED_STEPS = [-11, -7, -4, *range(-2, 10), *range(10, 22, 2), 23, 27, 32, 38, 45, 54]
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: Floats
+    importance: Floats | None  # one for each column, and then the same again for one more tile
+    n_cols: int
+
+
+def plan_search(qtype: Type, n_cols: int, importance: Floats | None) -> Search:
+    if qtype not in BITS or importance is None:
+        return Search(_trials(qtype, False), None, n_cols)
+    return Search(_trials(qtype, True), np.resize(_relative(importance, qtype), n_cols + TILE), n_cols)
+
+
+def _relative(importance: Floats, qtype: Type) -> Floats:
+    """Importance within each block, with a floor: a column that calibration left idle still counts."""
+    blocks = importance.astype(np.float32).reshape(-1, GGML_QUANT_SIZES[qtype][0])
+    most = blocks.max(axis=1, keepdims=True)
+    groups = np.divide(blocks, most, out=np.ones_like(blocks), where=most > 0).reshape(-1, 32)
+    typical = np.sort(groups, axis=1)[:, 24, None]
+    shares: Floats = groups + (typical * 0.1 + groups.max(axis=1, keepdims=True) * 1e-5 + 1e-9)
+    return shares
+
+
+@cache
+def _trials(qtype: Type, weighted: bool) -> Floats:
+    """Uneven importance makes the error a rougher function of the scale, so it gets more trials."""
+    if qtype not in BITS:
+        return np.empty(0, np.float32)
+    levels = 2 ** BITS[qtype]
+    if qtype == Type.Q6_K:  # steps away from the integer scale that just fits the group's peak
+        return np.array(_WEIGHTED_STEPS if weighted else range(-1, 11), np.float32)
+    if qtype in (Type.Q4_0, Type.Q5_0):  # levels for the group's peak
+        steps, size = (range(-12, 8), 0.15) if weighted else (range(-5, 3), 0.3)
+        return np.array([-(levels / 2 + size * step) for step in sorted(steps, key=abs)], np.float32)
+    # The level of the group's smallest value, and the levels from there to its largest.
+    overhangs = _WEIGHTED_OVERHANGS if weighted else _OVERHANGS
+    return np.array([(-low, levels - 1 + low + high) for low, high in overhangs], np.float32)

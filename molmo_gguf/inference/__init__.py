@@ -1,0 +1,1 @@
+"""Using a converted model: answers, points and a server, all through llama.cpp."""

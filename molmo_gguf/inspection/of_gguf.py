@@ -1,0 +1,46 @@
+"""The inventory of a GGUF file, with its splits."""
+
+import re
+from math import prod
+from pathlib import Path
+
+from molmo_gguf.gguf_file import GGUFFile, read_gguf
+from molmo_gguf.inspection.names import file_type_name, gguf_part
+from molmo_gguf.inspection.results import Entry, Inspection, OutputSize
+from molmo_gguf.inspection.sizes import Outline, output_sizes
+
+
+def inspect_gguf(path: Path) -> Inspection:
+    file = read_gguf(path)
+    keys = file.metadata
+    architecture = str(keys.get("general.architecture", "unknown"))
+    if "clip.projector_type" in keys:
+        architecture += f" ({keys['clip.projector_type']})"
+    return Inspection(
+        source=str(path),
+        architecture=architecture,
+        family=str(keys["general.source.family"]) if "general.source.family" in keys else None,
+        format=f"gguf {file_type_name(keys.get('general.file_type'))}",
+        tensors=tuple(
+            Entry(name, gguf_part(name), t.qtype.name, t.shape, t.nbytes, prod(t.shape))
+            for name, t in file.tensors.items()
+        ),
+        unmapped=(),
+        problems=(),
+        outputs=_outputs(file),
+    )
+
+
+def _outputs(file: GGUFFile) -> tuple[OutputSize, ...]:
+    shapes = {name: tensor.shape or (1,) for name, tensor in file.tensors.items()}
+    header = min((t.offset for t in file.tensors.values() if t.blob.path == file.paths[0]), default=0)
+    outline = Outline(header, file.metadata, shapes, {})
+    architecture = file.metadata.get("general.architecture")
+    if architecture == "clip":
+        return output_sizes(None, outline)
+    # The rules for mixing types are for llama.cpp's text models.
+    layered = type(file.metadata.get(f"{architecture}.block_count")) is int
+    odd = any(
+        ("ffn_down" in n or "attn_" in n) and not re.match(r"blk\.\d{1,9}\.", n, re.ASCII) for n in shapes
+    )
+    return output_sizes(outline, None) if layered and not odd else ()

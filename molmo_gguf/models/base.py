@@ -1,0 +1,82 @@
+"""What a model family is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from molmo_gguf.decode import Decoded, lora
+from molmo_gguf.mapping.maps import Target
+from molmo_gguf.mapping.spellings import Spellings, unwrap
+from molmo_gguf.mapping.variables import Variables
+from molmo_gguf.source.checkpoint import Checkpoint
+from molmo_gguf.source.config import Config
+from molmo_gguf.source.files import Folder
+from molmo_gguf.tensors import Tensor
+
+Metadata = dict[str, Any]
+"""GGUF keys. An int becomes u32, a float as f32, a list of ints as i32; NumPy values keep their type."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    checkpoint: Checkpoint
+    decoded: Decoded
+    adapter: Checkpoint | None = None
+    variant: str | None = None
+    chat_template: str | None = None  # the user's own
+    text_only: bool = False  # a checkpoint without its vision half will do
+    outline: bool = False  # for `inspect`: skip the vocabulary, which takes most of the time
+
+    @property
+    def folder(self) -> Folder:
+        return self.checkpoint.folder
+
+    @property
+    def tokenizer_folder(self) -> Folder:
+        """A tokenizer saved with the adapter has the tokens that it was trained with."""
+        own = self.adapter.folder if self.adapter else self.folder
+        return own if {"tokenizer.json", "vocab.json", "tokenizer.model"} & set(own.names()) else self.folder
+
+    @property
+    def config(self) -> Config:
+        return Config(self.checkpoint.config, f"{self.folder.label}/config.json")
+
+    def names_type(self, model_type: str, *classes: str) -> bool:
+        """Whether the config names this family: by its classes, or without any by its `model_type`."""
+        listed = self.config.get("architectures")
+        if isinstance(listed, list) and listed:
+            return any(isinstance(name, str) and name.removeprefix("FSDP") in classes for name in listed)
+        return bool(self.config.get("model_type") == model_type)
+
+    def tensors(self, spellings: Sequence[str], variables: Variables) -> dict[str, Tensor]:
+        """The weights under their released names, with the adapter merged in."""
+        speller = Spellings(spellings, variables)
+        tensors = speller.respell(unwrap(self.decoded.tensors))
+        return lora.merge(tensors, self.adapter, speller.locate) if self.adapter else tensors
+
+
+@dataclass(frozen=True)
+class Part:
+    """One output file."""
+
+    metadata: Metadata
+    maps: Sequence[str]
+    extra: Sequence[Target] = ()  # tensors that no map can describe
+    store: Callable[[Target], list[Target]] = lambda target: [target]  # how each mapped tensor is laid down
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # of the family, such as "Molmo2"
+    tensors: dict[str, Tensor]
+    variables: Variables
+    text: Part
+    vision: Part | None
+    notes: Sequence[str] = field(default_factory=tuple)  # choices and assumptions, for the summary
+    variant: str | None = None
+    runs_on: str | None = "patched"  # or "stock" llama.cpp; None where it has no graph for the model
+    parameters: int | None = None  # where the shapes in the file do not count them
+
+
+def prefixed(prefix: str, keys: Metadata) -> Metadata:
+    return {f"{prefix}.{key}": value for key, value in keys.items()}

@@ -1,0 +1,157 @@
+"""Molmo2 and MolmoWeb, as Ai2 released them and as transformers saves them. Defaults are transformers'."""
+
+import logging
+from typing import Any
+
+from molmo_gguf.models import molmo2_variant
+from molmo_gguf.models import molmo_text as text
+from molmo_gguf.models import molmo_vision as vision
+from molmo_gguf.models.base import Inputs, Metadata, Model, Part
+from molmo_gguf.source.config import Config
+from molmo_gguf.tokenizer.templates import find_template, molmo_template
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = ("molmo_mlx", "molmo2_transformers", "molmo_embedding")
+_RELEASED_LAYOUTS = {
+    "molmo2": {"use_single_crop_col_tokens": False, "use_frame_special_tokens": False},
+    "molmoweb": {"use_single_crop_start_token": False, "use_frame_special_tokens": False},
+}
+
+
+def recognises(inputs: Inputs) -> bool:
+    return inputs.names_type("molmo2", "Molmo2ForConditionalGeneration")
+
+
+def read_decoder(config: Config) -> text.Decoder:
+    config.choice("hidden_act", "silu")
+    heads = config.integer("num_attention_heads", 32)
+    per_head = config.choice("qk_norm_type", "qwen3", "olmo") == "qwen3"
+    return text.Decoder(
+        config,
+        width=config.integer("hidden_size", 4096),
+        layers=config.layers("num_hidden_layers", 36),
+        heads=heads,
+        kv_heads=config.integer(
+            "num_key_value_heads", heads if "num_key_value_heads" in config.values else 8
+        ),
+        head_dim=config.integer("head_dim", 128),
+        ffn=config.integer("intermediate_size", 12288),
+        vocab=config.integer("vocab_size", 151936),
+        context=config.integer("max_position_embeddings", 36864),
+        epsilon=config.number(("layer_norm_eps", "rms_norm_eps"), 1e-6),
+        rope_theta=text.rope_theta(config, 1e4),
+        qkv_bias=config.flag(("qkv_bias", "attention_bias"), False),
+        qk_norm=("head" if per_head else "whole") if config.flag("use_qk_norm", True) else None,
+        norm_after=config.flag("norm_after", False),
+    )
+
+
+def read_vit(config: Config) -> vision.Vit:
+    """Ai2's `vit_config` declares blocks that are not stored, and counts the feature layers against them."""
+    released = bool(config.get("vit_config"))
+    vit = config.section("vit_config" if released else "vision_config")
+    vit.choice("hidden_act", "gelu_pytorch_tanh")
+    depth = vit.layers("num_hidden_layers", 27 if released else 25)
+    heads = vit.integer("num_attention_heads", 16)
+    return vision.Vit(
+        width=vit.integer("hidden_size", 1152),
+        ffn=vit.integer("intermediate_size", 4304),
+        depth=depth,
+        heads=heads,
+        kv_heads=vit.integer("num_key_value_heads", heads),
+        head_dim=vit.integer("head_dim", 72),
+        epsilon=vit.number("layer_norm_eps", 1e-6),
+        crop=vision.square(vit, ("image_default_input_size", "image_size"), 378),
+        patch=vit.integer(("image_patch_size", "patch_size"), 14),
+        features=vision.feature_layers(
+            config.section("adapter_config"),
+            ("vit_layers", "vision_feature_layer"),
+            [-3, -9] if released else [24, 18],
+            depth,
+        ),
+        class_token=False,
+    )
+
+
+def read_connector(config: Config) -> tuple[Metadata, dict[str, Any]]:
+    adapter = config.section("adapter_config")
+    heads = adapter.integer("num_attention_heads", 16)
+    adapter.expect({"hidden_act": "silu", "pooling_attention_mask": True, "num_key_value_heads": heads})
+    return {"projector.head_count": heads}, {
+        "pad_embed": False,
+        "pool_out": True,
+        "slots": 0,
+        "pool": adapter.integer("hidden_size", 1152),
+        "pool_q": heads * adapter.integer("head_dim", 72),
+        "projector": adapter.integer("intermediate_size", 18944),
+    }
+
+
+def preprocessing_keys(inputs: Inputs, vit: vision.Vit, max_frames: int | None = None) -> Metadata:
+    image = vision.processor_part(inputs, "image_processor", "preprocessor_config.json")
+    video = vision.processor_part(inputs, "video_processor", "video_preprocessor_config.json")
+    for processor in (image, video):
+        processor.choice("resample", 2)  # bilinear
+        vision.check_geometry(processor, vit, "size", "patch_size")
+    frames = video.integer("num_frames", max_frames or (64 if video.values else 384))
+    return vision.tiling_keys(image, vit, 8, [0.5] * 3, [0.5] * 3) | {
+        "projector.scale_factor": image.at_most("pooling_size", vision.square(image, "pooling_size", 2), 8),
+        "video.scale_factor": video.at_most("pooling_size", vision.square(video, "pooling_size", 3), 8),
+        "video.max_frames": video.at_most("num_frames", frames, 65536),
+        "video.fps": video.number("max_fps", 2),
+    }
+
+
+def read_layout(processor: Config) -> tuple[Metadata, dict[str, str]]:
+    """Where rows end in a column token, and which tokens open and close a view."""
+    tiles = processor.flag("image_use_col_tokens", True)
+    own_start = processor.flag("use_single_crop_start_token", True)
+    frame = "frame" if processor.flag("use_frame_special_tokens", True) else "im"
+    return {
+        "newline.tiles": tiles,
+        "newline.overview": processor.flag("use_single_crop_col_tokens", tiles),
+        "newline.frame": processor.flag("video_use_col_tokens", False),
+    }, vision.IMAGE_TOKENS | {
+        "overview_start": "<low_res_im_start>" if own_start else "<im_start>",
+        "frame_start": f"<{frame}_start>",
+        "frame_end": f"<{frame}_end>",
+    }
+
+
+def describe(inputs: Inputs) -> Model:
+    config, text_config = inputs.config, inputs.config.section("text_config")
+    decoder = read_decoder(text_config)
+    extra = text_config.integer("additional_vocab_size", 128, least=0)
+    variables = decoder.variables() | {"extra_rows": extra}
+    tensors = inputs.tensors(_SPELLINGS, variables)
+    # `resize_token_embeddings` makes `vocab_size` cover the whole table.
+    resized = text.TABLE in tensors and tensors[text.TABLE].n_rows == decoder.vocab
+    variables["table_rows"] = decoder.vocab + (0 if resized else extra)
+    text.check_table(inputs, tensors, variables["table_rows"], decoder.width)
+    variables |= text.head_variables(tensors, "lm_head.weight", config, text_config)
+
+    processor, own_template = (
+        Config.read(inputs.folder, "processor_config.json"),
+        find_template(inputs.folder),
+    )
+    variant, why = molmo2_variant.choose(inputs, processor, own_template)
+    vocabulary = decoder.vocabulary(inputs)
+    template = molmo_template(variant, own_template, inputs.chat_template)
+    language = decoder.part(inputs, "molmo2_blocks", vocabulary, template)
+    mmproj = None
+    if vision.wants_vision(inputs, tensors):
+        if not processor.values:
+            log.warning(
+                "%s is missing; assuming the token layout of the released %s.", processor.file, variant
+            )
+            processor = Config(_RELEASED_LAYOUTS[variant], processor.file)
+        vit = read_vit(config)
+        connector_keys, connector = read_connector(config)
+        layout_keys, tokens = read_layout(processor)
+        variables |= vit.variables() | connector | text.token_rows(vocabulary, tensors, **tokens)
+        keys = vit.keys() | connector_keys | preprocessing_keys(inputs, vit) | layout_keys
+        metadata = vision.mmproj_metadata("molmo2", decoder.width, keys | {"non_causal": variant == "molmo2"})
+        maps = ["molmo_vit", "molmo_pooling", "molmo_projector", "molmo_markers", "molmo2_markers"]
+        mmproj = Part(metadata | {"clip.use_gelu": True}, maps)
+    return Model(molmo2_variant.NAMES[variant], tensors, variables, language, mmproj, [why], variant)

@@ -1,0 +1,98 @@
+"""Molmo3, under Ai2's tensor names or transformers'. Defaults are transformers'."""
+
+from typing import Any
+
+from molmo_gguf.models import molmo2
+from molmo_gguf.models import molmo_grounding as grounding
+from molmo_gguf.models import molmo_text as text
+from molmo_gguf.models import molmo_vision as vision
+from molmo_gguf.models.base import Inputs, Model, Part
+from molmo_gguf.source.config import Config
+from molmo_gguf.tokenizer.templates import find_template, molmo_template
+
+_SPELLINGS = ("molmo3_transformers", "molmo_embedding")
+_TEXT = {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "vocab_size": 152064,
+    "max_position_embeddings": 16384,
+}
+_LAYOUT = Config({"use_single_crop_col_tokens": False}, "")  # Molmo3's processor has no flags
+_TOKENS = {
+    "patch": ("point_patch_id", 151950),
+    "subpatch": ("point_subpatch_id", 151951),
+    "location": ("point_loc_id", 151952),
+    "mask": ("seg_mask_id", 151953),
+    "center": ("center_patch_id", 151954),
+}
+
+
+def recognises(inputs: Inputs) -> bool:
+    return inputs.names_type("molmo3", "Molmo3ForConditionalGeneration")
+
+
+def _freq_base(config: Config, use: str, default: float) -> float:
+    rope = config.section("rope_parameters").section(use)
+    rope.choice("rope_type", "default")
+    return rope.number("rope_theta", default)
+
+
+def _point_keys(config: Config) -> dict[str, Any]:
+    always = config.get("presence_threshold") == 0
+    return {
+        "rope_freq_base": _freq_base(config, "grounding", config.number("pointer_rope_theta", 5e4)),
+        "presence_threshold": 0.0 if always else config.number("presence_threshold", 0.5),
+        "mask_diffusion_steps": config.integer("mask_diffusion_steps", 2, least=0),
+    }
+
+
+def _head_sizes(config: Config) -> dict[str, Any]:
+    patch, subpatch, cell = config.integers("point_query_dims", [512, 512, 32], count=3, least=1)
+    kernel = config.integer("subpatch_conv_kernel", 3)
+    if kernel % 2 == 0:
+        raise config.error("subpatch_conv_kernel", "but must be odd")
+    code = config.integer("patch_position_embedding_size", 512)
+    return {
+        "patch_key": patch,
+        "subpatch_key": subpatch,
+        "cell_key": cell,
+        "cells": config.integer("subpatch_location_size", 4) ** 2,
+        "subpatch": config.integer("subpatch_hidden_size", 512),
+        "kernel": kernel,
+        "code": config.at_most("patch_position_embedding_size", code, 4096),
+        "pool_out": False,
+    }
+
+
+def describe(inputs: Inputs) -> Model:
+    config, text_config = inputs.config, inputs.config.section("text_config")
+    decoder = molmo2.read_decoder(
+        text_config.with_defaults(**_TEXT, rope_theta=text.rope_theta(text_config, 5e6))
+    )
+    variables = decoder.variables() | {"extra_rows": 0, "table_rows": decoder.vocab}
+    tensors = inputs.tensors(_SPELLINGS, variables)
+    text.check_table(inputs, tensors, decoder.vocab, decoder.width)
+    variables |= text.head_variables(tensors, "lm_head.weight", config, text_config)
+
+    vocabulary, own = decoder.vocabulary(inputs), find_template(inputs.folder)
+    tokens = grounding.token_ids(config, decoder, **_TOKENS)
+    template = molmo_template("molmo2", own, inputs.chat_template)
+    language = decoder.part(inputs, "molmo_blocks", vocabulary, template)
+    # transformers' processor leaves BOS to the chat template. Without one, assume that it is as in Molmo2.
+    bos = own is None or own.writes_bos or bool(vocabulary.adds_bos)
+    language.metadata["tokenizer.ggml.add_bos_token"] = bos
+    mmproj = None
+    if vision.wants_vision(inputs, tensors, grounding.VIT):
+        sizes, (layout, markers) = _head_sizes(config), molmo2.read_layout(_LAYOUT)
+        layout["patch_position.embedding_length"] = sizes["code"]
+        layout["patch_position.freq_base"] = _freq_base(config, "patch_position", 1e4)
+        half = grounding.read_vision(inputs, config, layout, ("num_pooling_positions", 9), max_frames=128)
+        variables |= half.variables | sizes | text.token_rows(vocabulary, tensors, **markers)
+        variables["projector"] = config.section("adapter_config").integer("intermediate_size", 9728)
+        metadata = half.metadata("molmo3", decoder, tokens, **_point_keys(config))
+        mmproj = Part(metadata, [*grounding.MAPS, "molmo3_connector", "molmo3_heads"])
+    notes = [grounding.NOTE]
+    if not inputs.chat_template:
+        notes.insert(0, f"Assuming Molmo2's chat format, {'with' if bos else 'without'} BOS.")
+    language = grounding.without_pointing(inputs, language, tokens)
+    return Model("Molmo3", tensors, variables, language, mmproj, notes)

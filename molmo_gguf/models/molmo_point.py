@@ -1,0 +1,76 @@
+"""MolmoPoint, as Ai2 released it. Defaults are those of Ai2's training recipe."""
+
+from dataclasses import replace
+from typing import Any
+
+from molmo_gguf.models import molmo2
+from molmo_gguf.models import molmo_grounding as grounding
+from molmo_gguf.models import molmo_text as text
+from molmo_gguf.models import molmo_vision as vision
+from molmo_gguf.models.base import Inputs, Model, Part
+from molmo_gguf.source.config import Config
+from molmo_gguf.tokenizer.templates import find_template, molmo_template
+
+_SPELLINGS = ("molmo_point_head", "molmo_embedding")
+_RELEASED_LAYOUT = {"use_single_crop_col_tokens": False}
+
+
+def recognises(inputs: Inputs) -> bool:
+    return inputs.names_type("molmo_point", "MolmoPointForConditionalGeneration")
+
+
+def _point_keys(config: Config) -> dict[str, Any]:
+    """The rules by which the heads choose. A rule that is null is off; one that is absent is on."""
+    config.expect({"layer_norm_x": True, "embed_selected_vit_patch": "linear"})
+    if config.values.get("patch_location", "3x3") != "3x3":
+        raise config.error("patch_location", 'but only "3x3" is supported')
+    rotates = config.choice("token_prediction_rotary", "one_d", "none") == "one_d"
+
+    def rule(key: str, always: str) -> bool:
+        return config.values.get(key, always) in (always, "inference")
+
+    return {
+        "rope_freq_base": config.number("token_prediction_rotary_theta", 5e4) if rotates else 0.0,
+        "can_end": config.flag("no_more_points_class", False),
+        "sort_patches": rule("mask_patches", "always"),
+        "sort_subpatches": rule("mask_subpatches", "always"),
+        "no_repeats": rule("mask_repeats", "all"),
+    }
+
+
+def describe(inputs: Inputs) -> Model:
+    config, text_config = inputs.config, inputs.config.section("text_config")
+    base = molmo2.read_decoder(text_config)
+    extra = text_config.integer("additional_vocab_size", 128)
+    tensors = inputs.tensors(_SPELLINGS, base.variables() | {"extra_rows": extra})
+    decoder = replace(base, vocab=base.vocab + extra)  # this head predicts the added tokens too
+    text.check_table(inputs, tensors, decoder.vocab, decoder.width)
+    variables = decoder.variables() | {"table_rows": decoder.vocab}
+    variables |= text.head_variables(tensors, "lm_head.weight", config, text_config)
+
+    vocabulary = decoder.vocabulary(inputs)
+    # <POINT_n> only spells out a choice of the heads; the model has no row for it.
+    vocabulary.ids = {
+        token: n
+        for token, n in vocabulary.ids.items()
+        if n < decoder.vocab or not token.startswith("<POINT_")
+    }
+    roles = {role: (f"{role}_token_id", None) for role in ("patch", "subpatch", "location")}
+    tokens = grounding.token_ids(config, decoder, **roles)
+    template = molmo_template("molmo2", find_template(inputs.folder), inputs.chat_template)
+    language = decoder.part(inputs, "molmo2_blocks", vocabulary, template)
+    mmproj = None
+    if vision.wants_vision(inputs, tensors, grounding.VIT):
+        processor = Config.read(inputs.folder, "processor_config.json")
+        processor.expect({"use_low_res_token_for_global_crops": True})
+        layout, markers = molmo2.read_layout(processor if processor.values else Config(_RELEASED_LAYOUT, ""))
+        adapter = config.section("adapter_config")
+        slots = ("positional_embeddings", 0 if "positional_embeddings" in adapter.values else 16)
+        half = grounding.read_vision(inputs, config, layout, slots)
+        variables |= half.variables | text.token_rows(vocabulary, tensors, **markers, im_low="<im_low>")
+        variables["pool_out"] = adapter.flag("attention_pooling_out_layer", False)
+        variables["key"] = config.integer("patch_embed_dim", 256)
+        metadata = half.metadata("molmo_point", decoder, tokens, **_point_keys(config))
+        mmproj = Part(metadata, [*grounding.MAPS, "molmo_markers", "molmo_point_heads"])
+    language = grounding.without_pointing(inputs, language, tokens)
+    return Model("MolmoPoint", tensors, variables, language, mmproj, [grounding.NOTE])

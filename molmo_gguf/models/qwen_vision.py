@@ -1,0 +1,72 @@
+"""The vision tower of Qwen3-VL and Qwen3.5, as stock libmtmd reads it. Defaults are transformers'."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from molmo_gguf.models.base import Inputs, Metadata, Part
+from molmo_gguf.models.molmo_vision import mmproj_metadata, processor_part, square
+from molmo_gguf.source.config import Config
+from molmo_gguf.tensors import Tensor
+
+log = logging.getLogger(__name__)
+
+_CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
+_CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
+_RELEASED_PROCESSOR = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+def is_stored(tensors: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("model.visual.") for name in tensors)
+
+
+def _pixel_keys(inputs: Inputs, patch: int) -> Metadata:
+    processor = processor_part(inputs, "image_processor", "preprocessor_config.json")
+    if not processor.values:
+        if not inputs.text_only:
+            log.warning(
+                "%s is missing; assuming the released models' image mean and spread, 0.5.", processor.file
+            )
+        processor = Config(_RELEASED_PROCESSOR, processor.file)
+    processor.expect({"do_normalize": True, "do_rescale": True, "patch_size": patch, "merge_size": 2})
+    std = processor.numbers("image_std", _CLIP_STD, count=3)
+    if min(std) <= 0:
+        raise processor.error("image_std", "but must be positive")
+    return {"image_mean": processor.numbers("image_mean", _CLIP_MEAN, count=3), "image_std": std}
+
+
+def _check_tower(config: Config, width: int, heads: int, depth: int, taps: list[int]) -> None:
+    config.expect({"hidden_act": "gelu_pytorch_tanh", "in_channels": 3, "spatial_merge_size": 2})
+    config.choice("temporal_patch_size", 2, [2, 2])
+    config.section("rope_parameters").choice("rope_theta", 10000)
+    if width % (4 * heads):
+        raise config.error("num_heads", f"which does not cut a width of {width} into heads that divide by 4")
+    if len(set(taps)) < len(taps) or max(taps, default=-1) >= depth:
+        raise config.error("deepstack_visual_indexes", f"but must name different blocks of the {depth}")
+
+
+def describe(inputs: Inputs, text_width: int, taps: list[int]) -> tuple[Part, dict[str, Any]]:
+    """The mmproj, and the variables of its map. `taps` are the blocks that feed the first decoder layers."""
+    config = inputs.config.section("vision_config")
+    width, ffn = config.integer("hidden_size", 1152), config.integer("intermediate_size", 4304)
+    depth = config.layers(("depth", "num_hidden_layers"), 27)
+    heads = config.integer(("num_heads", "num_attention_heads"), 16)
+    patch, positions = square(config, "patch_size", 16), config.integer("num_position_embeddings", 2304)
+    _check_tower(config, width, heads, depth, taps)
+    if math.isqrt(positions) ** 2 != positions:
+        raise config.error("num_position_embeddings", "but must be a square number")
+    keys = _pixel_keys(inputs, patch) | {
+        "image_size": math.isqrt(positions) * patch,
+        "patch_size": patch,
+        "embedding_length": width,
+        "feed_forward_length": ffn,
+        "block_count": depth,
+        "attention.head_count": heads,
+        "attention.layer_norm_epsilon": 1e-6,  # fixed in transformers, whatever the decoder's is
+        "spatial_merge_size": 2,
+        "is_deepstack_layers": [block in taps for block in range(depth)],
+    }
+    metadata = mmproj_metadata("qwen3vl_merger", text_width, keys) | {"clip.use_gelu": True}
+    sizes = {"vit": width, "vit_ffn": ffn, "patch": patch, "positions": positions}
+    return Part(metadata, ["qwen_vit"]), sizes | {"block": range(depth), "tap": dict(enumerate(taps))}

@@ -1,0 +1,130 @@
+"""What every family's reference offers: from a question and images to ids, image rows and logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from tokenizers import Tokenizer
+
+from molmo_gguf.errors import InputError
+from molmo_gguf.reference.tokenizer import source_tokenizer
+from molmo_gguf.reference.weights import Weights
+from molmo_gguf.source.checkpoint import Checkpoint
+from molmo_gguf.source.jsonio import read_json
+from molmo_gguf.tensors import Array
+
+
+@dataclass(frozen=True)
+class View:
+    """One image, preprocessed."""
+
+    ids: list[int]  # the tokens that stand for it, markers included
+    inputs: dict[str, torch.Tensor]  # what the vision half reads
+
+
+@dataclass(frozen=True)
+class Prompt:
+    texts: list[list[int]]  # the ids before, between and after the images; BOS included
+    views: list[View]
+
+    @property
+    def ids(self) -> list[int]:
+        ids = list(self.texts[0])
+        for view, text in zip(self.views, self.texts[1:], strict=True):
+            ids += view.ids + text
+        return ids
+
+    def spans(self) -> list[slice]:
+        """Where each image's tokens lie in `ids`."""
+        spans, position = [], 0
+        for text, view in zip(self.texts, self.views, strict=False):
+            position += len(text) + len(view.ids)
+            spans.append(slice(position - len(view.ids), position))
+        return spans
+
+
+@dataclass(frozen=True)
+class Outputs:
+    image_rows: list[Array]  # per image, what llama.cpp's encoder should hand to the text model
+    logits: Array  # after the prompt, then after each token of the continuation
+
+
+class Reference(ABC):
+    unchecked: tuple[str, ...] = ()  # what the model does and this pass does not
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, variant: str | None) -> None:
+        self.folder = checkpoint.folder
+        self.config = checkpoint.config
+        self.weights = weights
+        self.variant = variant
+
+    @abstractmethod
+    def texts(self, question: str, n_images: int) -> list[str]:
+        """One user turn in the model's chat format, cut at the images; without BOS."""
+
+    @abstractmethod
+    def view(self, image: Image) -> View:
+        """Preprocess an RGB image."""
+
+    @abstractmethod
+    def features(self, view: View) -> torch.Tensor:
+        """The vision half alone: tower, pooling and projector, all crops in one batch."""
+
+    @abstractmethod
+    def forward(
+        self, prompt: Prompt, ids: torch.Tensor, last: int
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Each image's rows, and the logits of the `last` positions. `ids` begin with the prompt's."""
+
+    @abstractmethod
+    def knows_names(self) -> bool:
+        """Whether the tensors are named as the model's own code names them, and not as another tool does."""
+
+    def fit(self, image: Image) -> Image:
+        """The image to give both sides, for a family whose resizing llama.cpp does not reproduce."""
+        return image
+
+    def opening(self) -> list[int]:
+        """What precedes the text. Molmo's processors put BOS there, or EOS if the tokenizer has none."""
+        settings = self.settings("special_tokens_map.json") | self.settings("tokenizer_config.json")
+        token = settings.get("bos_token") or settings.get("eos_token") or "<|endoftext|>"
+        return [self.token(token["content"] if isinstance(token, dict) else token)]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return source_tokenizer(self.folder)
+
+    def token(self, text: str) -> int:
+        found: int | None = self.tokenizer.token_to_id(text)
+        if found is None:
+            raise InputError(f"{self.folder.label}: the tokenizer has no token {text}")
+        return found
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """One of the checkpoint's JSON files; empty if it is absent."""
+        return read_json(self.folder, name)
+
+    def image_settings(self) -> dict[str, Any]:
+        """transformers 5 saves the image processor's settings inside the processor's."""
+        nested = self.settings("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.settings("preprocessor_config.json")
+
+    def prompt(self, texts: Sequence[str], images: Sequence[Image]) -> Prompt:
+        ids = [self.tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+        return Prompt([self.opening() + ids[0], *ids[1:]], [self.view(image) for image in images])
+
+    def run(self, prompt: Prompt, continuation: Sequence[int] = ()) -> Outputs:
+        with torch.inference_mode():
+            ids = torch.tensor([*prompt.ids, *continuation])
+            rows, logits = self.forward(prompt, ids, len(continuation) + 1)
+        return Outputs([image.numpy() for image in rows], logits.numpy())
+
+    def encode_image(self, image: Image) -> Array:
+        """From pixels to projected features: the work that llama.cpp times as image encoding, and more."""
+        with torch.inference_mode():
+            features: Array = self.features(self.view(image)).numpy()
+        return features

@@ -1,0 +1,49 @@
+"""Molmo3 on transformers' model: Molmo2's crops, and a position for each patch."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from transformers.models.molmo3.processing_molmo3 import get_image_position_ids
+
+from molmo_gguf.reference.base import Prompt, View
+from molmo_gguf.reference.molmo2 import Molmo2
+from molmo_gguf.tokenizer.templates import find_template
+
+
+class Molmo3(Molmo2):
+    overview_token = "<im_low>"
+    unchecked = ("pointing, which runs in llama-molmo-point",)
+
+    def layout_flags(self) -> dict[str, Any]:
+        return {"use_single_crop_col_tokens": False}
+
+    def opening(self) -> list[int]:
+        """This processor adds no BOS: the chat template or the tokenizer does, if anything."""
+        template = find_template(self.folder)
+        if template is None or template.writes_bos:
+            return super().opening()
+        ids: list[int] = self.tokenizer.encode("").ids
+        return ids
+
+    def view(self, image: Image) -> View:
+        view = super().view(image)
+        positions = get_image_position_ids(
+            *(view.inputs[f"image_{name}"] for name in ("token_pooling", "grids", "num_crops")),
+            self.image_settings().get("pooling_size", (2, 2)),
+            view.inputs["pixel_values"].shape[1],
+        )
+        return replace(view, inputs=view.inputs | {"image_position_ids": positions})
+
+    def arguments(self, prompt: Prompt, ids: torch.Tensor) -> dict[str, Any]:
+        if not prompt.views:
+            return {}
+        kinds = torch.zeros_like(ids)
+        for span in prompt.spans():
+            kinds[span] = 1
+        positions = [
+            view.inputs["image_position_ids"] + torch.tensor([2 * number, 0, 0])  # an image is two views
+            for number, view in enumerate(prompt.views)
+        ]
+        return {"mm_token_type_ids": kinds[None], "image_position_ids": torch.cat(positions)}

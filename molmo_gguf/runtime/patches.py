@@ -1,0 +1,56 @@
+"""The patch series, and applying it to a tree."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from molmo_gguf.errors import InputError
+from molmo_gguf.resources import data_dir
+
+
+def patch_files() -> list[Path]:
+    return sorted(data_dir("patches").glob("*.patch"))
+
+
+def isolated_from_git(tree: Path) -> dict[str, str]:
+    """An environment in which git ignores any repository around `tree`.
+
+    Inside one, `git apply` skips every file without a word, and CMake stamps the wrong commit.
+    """
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    return {**kept, "GIT_CEILING_DIRECTORIES": str(tree.resolve().parent)}
+
+
+def _apply(patch: Path, tree: Path, *options: str) -> str | None:
+    """Apply all of a patch or none of it. Return the complaint, if any."""
+    if shutil.which("git"):
+        commands = [
+            ["git", "-c", "core.autocrlf=false", "apply", "--whitespace=nowarn", *options, str(patch)]
+        ]
+    elif shutil.which("patch"):
+        command = ["patch", "-p1", "--force", "--fuzz=0", "--silent", *options, "-i", str(patch)]
+        commands = [[*command, "--dry-run"], command]
+    else:
+        raise InputError("Patching llama.cpp needs `git` or `patch`, and neither is on PATH. Install git.")
+    for command in commands:
+        done = subprocess.run(
+            command, cwd=tree, env=isolated_from_git(tree), capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            return (done.stdout + done.stderr).strip()
+    return None
+
+
+def apply_all(tree: Path, origin: Path | None) -> None:
+    """Patch `tree`, a copy of the checkout `origin` or of the pinned source."""
+    if origin:
+        # A checkout may already hold some of the series. Take those out, last first, and start level.
+        for patch in reversed(patch_files()):
+            _apply(patch, tree, "--reverse")
+    for patch in patch_files():
+        if (complaint := _apply(patch, tree)) is not None:
+            raise InputError(
+                f"{patch.name} does not apply to {origin or 'the pinned llama.cpp'}:\n{complaint}\n"
+                "Rebase the patch onto that revision, or leave --source out to use the pinned one."
+            )

@@ -1,0 +1,119 @@
+"""Running a llama.cpp program so that it never outlives us, and explaining why it would not start."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from molmo_gguf.errors import InputError, WorkError
+
+_STOP_SECONDS = 5
+_LOG_LINES = 8
+
+# What the log says, and what the user should hear.
+_MISTAKES = {
+    r"unknown projector type: (\S+)": (
+        "{program} cannot read the mmproj: it lacks the patch that adds the projector '{0}'. "
+        "Run `molmo-gguf runtime build`, and use that build."
+    ),
+    r"mismatch between text model \(n_embd = (\d+)\) and mmproj \(n_embd = (\d+)\)": (
+        "The mmproj is from another model: it is {1} wide and the text model {0}. "
+        "Use the two files of one conversion."
+    ),
+    r"error: invalid argument: (.*)": "llama.cpp has no flag {0}. `{program} --help` lists its flags.",
+    r"error while handling (.*)": "llama.cpp refused the {0}. `{program} --help` describes its flags.",
+    r"error: (.* does not fit the (?:context|batch), .*)": "{0}.",
+    r"error: (the mmproj has no usable grounding heads: .*)": "{0}. Convert it again.",
+    r"Failed to connect to (\S+)": "No RPC worker answers at {0}. Start `ggml-rpc-server` there first.",
+    r"couldn't bind HTTP server socket, hostname: (\S+), port: (\d+)": (
+        "Cannot listen on {0}, port {1}: the port is taken or the address is not this machine's. "
+        "Choose another."
+    ),
+}
+
+
+def mistake_in(log: str, program: str) -> InputError | None:
+    """The user's mistake, if the log of a starting program shows one.
+
+    Not all of them stop it: without its RPC workers, it would load the whole model on this machine.
+    """
+    found = [(match, words) for pattern, words in _MISTAKES.items() if (match := re.search(pattern, log))]
+    if not found:
+        return None
+    match, words = min(found, key=lambda pair: pair[0].start())  # later lines are consequences
+    return InputError(words.format(*(group.strip() for group in match.groups()), program=program))
+
+
+@contextmanager
+def supervised(
+    command: Sequence[str],
+    output: int | IO[bytes],
+    env: Mapping[str, str] | None = None,
+    errors: int | IO[bytes] = subprocess.STDOUT,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start `command` with `env` added to the environment, and stop it on leaving.
+
+    It gets a session of its own, so Ctrl-C reaches us alone and can end one answer but keep the model loaded.
+    """
+    process = subprocess.Popen(
+        command,
+        env={**os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=errors,
+        start_new_session=True,
+    )
+    with process, _killed_if_we_die(process):
+        try:
+            yield process
+        finally:
+            _stop(process)
+
+
+def run_to_end(command: Sequence[str]) -> tuple[str, str]:
+    """A program's output and its log."""
+    program = Path(command[0]).stem
+    with TemporaryFile() as errors:
+        with supervised(command, subprocess.PIPE, errors=errors) as process:
+            output = process.communicate()[0].decode(errors="replace")
+        errors.seek(0)
+        log = errors.read().decode(errors="replace")
+    if process.returncode:
+        tail = "\n".join(log.splitlines()[-_LOG_LINES:])
+        raise mistake_in(log, program) or WorkError(
+            f"{program} failed with status {process.returncode}:\n{tail}"
+        )
+    return output, log
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+    finally:
+        process.kill()
+
+
+@contextmanager
+def _killed_if_we_die(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """A shell waits on a pipe from us, which closes even if we are killed, and then ends the process."""
+    if sys.platform == "win32":
+        yield
+        return
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r line || kill -KILL "$0"', str(process.pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()

@@ -1,0 +1,53 @@
+"""The two things that a place with checkpoints must offer: a list of files, and bytes at an offset."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+
+class Blob(ABC):
+    """One file, readable at any offset from several threads."""
+
+    name: str  # inside its folder, with forward slashes
+    label: str  # how messages name it
+    size: int
+    version: str  # differs when the content may differ; lets an interrupted run resume safely
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer`, or raise a MolmoError."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def seeks(self) -> bool:
+        """False where going back means starting again, as with a server that ignores ranges."""
+        return True
+
+    def check_unchanged(self) -> None:  # noqa: B027  (a pinned revision cannot change)
+        """Raise a WorkError if the file is no longer what it was when it was opened."""
+
+
+class Folder(ABC):
+    """A checkpoint's files: a local folder, or a hub repository at one commit."""
+
+    label: str  # how messages name it: the path as given, or the repository id
+    name: str  # the model's name, without owner or path
+    repo_id: str | None = None
+    revision: str | None = None  # the commit, where there is one
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files, sorted."""
+
+    @abstractmethod
+    def open(self, name: str) -> Blob:
+        """Raise an InputError if there is no such file."""
+
+    @abstractmethod
+    def local_path(self, name: str) -> Path:
+        """The whole file on this machine, downloaded if need be; for readers that need a path."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of open files and connections."""

@@ -1,0 +1,195 @@
+"""A hub repository at one commit: its list of files, each from the hub cache or else from the network."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url, is_offline_mode
+from huggingface_hub.file_download import get_hf_file_metadata, repo_folder_name
+from huggingface_hub.hf_api import ModelInfo
+from huggingface_hub.utils import httpx, validate_repo_id
+
+from molmo_gguf.errors import InputError, WorkError
+from molmo_gguf.source.files import Blob, Folder
+from molmo_gguf.source.hub.retry import Backoff, GaveUp, describe
+from molmo_gguf.source.hub.streams import Streams
+from molmo_gguf.source.hub.transfer import Remote
+from molmo_gguf.source.local import LocalBlob
+
+log = logging.getLogger(__name__)
+
+_NO_ROUTE = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
+_CONNECT_RETRIES = 2  # someone without a network should not wait minutes to hear it
+
+
+@dataclass(frozen=True)
+class _Entry:
+    size: int | None = None
+    digest: str | None = None  # the file's name among the cache's blobs
+
+
+class _Unreachable(Exception):
+    """Says why the hub cannot be asked."""
+
+
+class HubBlob(Blob):
+    def __init__(self, name: str, remote: Remote, streams: Streams) -> None:
+        self.name, self.label, self.size = name, remote.label, remote.size
+        self.version = f"{remote.commit}:{remote.size}"
+        self._remote, self._streams = remote, streams
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._streams.read_into(self._remote, offset, buffer)
+
+    def seeks(self) -> bool:
+        return not self._remote.ignores_range
+
+
+class HubFolder(Folder):
+    repo_id: str
+    revision: str
+
+    def __init__(self, repo_id: str, revision: str | None = None) -> None:
+        try:
+            validate_repo_id(repo_id)
+        except errors.HFValidationError:
+            raise InputError(
+                f"{repo_id} is neither a folder nor a valid hub id. Check the spelling."
+            ) from None
+        self.repo_id = self.label = repo_id
+        self.name = repo_id.rpartition("/")[2]
+        self._cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+        self._stop = threading.Event()
+        self._streams = Streams()
+        self._blobs: dict[str, Blob] = {}
+        self._offline = ""
+        try:
+            self.revision, self._entries = _listing(self._ask(revision or None))
+        except _Unreachable as cause:
+            self._offline = str(cause)
+            if not self._use_snapshot(revision):
+                raise self._not_cached(repo_id) from None
+        except GaveUp:
+            self._offline = f"{constants.ENDPOINT} keeps failing"
+            if not self._use_snapshot(revision):
+                raise
+
+    def _ask(self, revision: str | None) -> ModelInfo:
+        if is_offline_mode():
+            raise _Unreachable("HF_HUB_OFFLINE is set")
+        backoff = Backoff(f"{self.label}@{revision}" if revision else self.label, self._stop)
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        while True:
+            try:
+                return HfApi().model_info(
+                    self.repo_id, revision=revision, files_metadata=True, timeout=timeout
+                )
+            except httpx.HTTPError as error:
+                hopeless = backoff.failures >= _CONNECT_RETRIES or isinstance(
+                    error, httpx.UnsupportedProtocol
+                )
+                if isinstance(error, _NO_ROUTE) and hopeless:
+                    raise _Unreachable(
+                        f"{constants.ENDPOINT} cannot be reached ({describe(error)})"
+                    ) from None
+                backoff.after(error)
+            except (ValueError, TypeError, KeyError, AttributeError, httpx.InvalidURL):
+                raise _Unreachable(f"{constants.ENDPOINT} does not answer as a model hub does") from None
+
+    def _use_snapshot(self, revision: str | None) -> bool:
+        """Take the commit that the cache last saw under this name, with whatever files it has."""
+        revision = revision or constants.DEFAULT_REVISION
+        ref = self._cache / "refs" / revision
+        self.revision = ref.read_text(encoding="utf-8").strip() if ref.is_file() else revision
+        snapshot = self._cache / "snapshots" / self.revision
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        self._entries = {path.relative_to(snapshot).as_posix(): _Entry() for path in files}
+        if self._entries:
+            log.warning("%s: using the cached commit %.12s of %s.", self._offline, self.revision, self.label)
+        return bool(self._entries)
+
+    def _not_cached(self, label: str) -> InputError:
+        fix = "Unset it" if is_offline_mode() else "Check the connection and HF_ENDPOINT"
+        return InputError(
+            f"{label} is not on this machine or in the hub cache, and {self._offline}. "
+            f"{fix}, or give a folder that holds the checkpoint."
+        )
+
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def _entry(self, name: str) -> _Entry:
+        if name in self._entries:
+            return self._entries[name]
+        if self._offline:
+            raise self._not_cached(f"{self.label}/{name}")
+        raise InputError(
+            f"{self.label}/{name} is missing at commit {self.revision[:12]}. Try another --revision."
+        )
+
+    def _cached(self, name: str) -> Path | None:
+        """A file that an older commit shares with this one is found by its digest."""
+        entry = self._entry(name)
+        paths = [self._cache / "snapshots" / self.revision / name]
+        paths += [self._cache / "blobs" / entry.digest] if entry.digest else []
+        return next((p for p in paths if p.is_file() and entry.size in (None, p.stat().st_size)), None)
+
+    def _remote(self, name: str, label: str) -> Remote:
+        url = hf_hub_url(self.repo_id, name, revision=self.revision)
+        size = self._entries[name].size
+        if size is None:  # some mirrors list names alone
+            timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+            size = Backoff(label, self._stop).call(lambda: get_hf_file_metadata(url, timeout=timeout)).size
+        if size is None:
+            raise WorkError(
+                f"{label}: {constants.ENDPOINT} does not tell its size. Download the model first."
+            )
+        return Remote(url, label, self.revision, size, self._stop)
+
+    def open(self, name: str) -> Blob:
+        if name not in self._blobs:
+            label = f"{self.label}/{name}"
+            if path := self._cached(name):
+                self._blobs[name] = LocalBlob(path, name, label)
+            else:
+                self._blobs[name] = HubBlob(name, self._remote(name, label), self._streams)
+        return self._blobs[name]
+
+    def local_path(self, name: str) -> Path:
+        if path := self._cached(name):
+            return path
+        label = f"{self.label}/{name}"
+        log.warning("%s cannot be read in pieces: downloading it to the hub cache.", label)
+        try:
+            download = Backoff(label, self._stop).call
+            path = Path(download(lambda: hf_hub_download(self.repo_id, name, revision=self.revision)))
+        except (OSError, errors.XetDownloadError) as error:
+            raise WorkError(f"{label} cannot be downloaded to {self._cache}: {describe(error)}.") from None
+        if isinstance(self._blobs.get(name), HubBlob):
+            del self._blobs[name]  # from now on the copy is read
+        return path
+
+    def close(self) -> None:
+        self._stop.set()
+        self._streams.close()
+        for blob in self._blobs.values():
+            if isinstance(blob, LocalBlob):
+                blob.close()
+        self._blobs.clear()
+
+
+def _is_plain(name: str) -> bool:
+    """Names from the server become paths in the cache, which they must not leave."""
+    return not set(name) & set("\\:\0") and not set(name.split("/")) & {"", ".", ".."}
+
+
+def _listing(info: ModelInfo) -> tuple[str, dict[str, _Entry]]:
+    if not (isinstance(info.sha, str) and info.sha.isalnum()):
+        raise _Unreachable(f"{constants.ENDPOINT} does not name the commit that it serves")
+    entries = {}
+    for file in info.siblings or []:
+        digest = file.lfs.sha256 if file.lfs else file.blob_id
+        if _is_plain(file.rfilename):
+            entries[file.rfilename] = _Entry(file.size, digest if digest and digest.isalnum() else None)
+    return info.sha, entries

@@ -1,0 +1,63 @@
+"""From a folder to a checkpoint, reading headers only."""
+
+import logging
+
+from molmo_gguf.errors import InputError, some
+from molmo_gguf.source import limits, pickles, safetensors
+from molmo_gguf.source.checkpoint import Checkpoint
+from molmo_gguf.source.files import Folder
+from molmo_gguf.source.jsonio import read_json
+from molmo_gguf.source.shards import Shards, find_shards
+from molmo_gguf.source.stored import Stored
+
+log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def _read_header(folder: Folder, name: str, planning: bool) -> tuple[list[Stored], dict[str, str]]:
+    if not name.endswith(".safetensors"):
+        blob = folder.open(name)
+        if blob.size < 9 or blob.read(8, 1) != b"{":
+            return pickles.read_header(folder, name), {}
+    return safetensors.read_header(folder.open(name), planning)
+
+
+def _read(folder: Folder, shards: Shards, config_name: str, planning: bool = False) -> Checkpoint:
+    config = read_json(folder, config_name)
+    stored: dict[str, Stored] = {}
+    metadata: dict[str, str] = {}
+    for name in shards.files:
+        tensors, own_metadata = _read_header(folder, name, planning)
+        metadata |= own_metadata
+        for tensor in tensors:
+            if (other := stored.setdefault(tensor.name, tensor)) is not tensor:
+                raise InputError(
+                    f"{tensor.name} is in two shards, {other.blob.label} and {tensor.blob.label}. "
+                    "Remove the file that does not belong, or download both again."
+                )
+        if len(stored) > limits.TENSORS:
+            raise InputError(f"{folder.label} holds more than the limit of {limits.TENSORS:,} tensors.")
+    if absent := [f"{name} ({file})" for name, file in shards.listed.items() if name not in stored]:
+        raise InputError(
+            f"{folder.open(shards.index).label} lists tensors that no shard holds: {some(absent)}. "
+            "The index and the shards come from different saves; download them again."
+        )
+    if bare := sorted({t.blob.name for t in stored.values() if isinstance(t.blob, safetensors.Zeros)}):
+        log.warning("%s has only headers in %s: enough to plan, not to convert.", folder.label, some(bare, 2))
+    return Checkpoint(folder, config, stored, metadata)
+
+
+def open_checkpoint(folder: Folder, weights: str | None = None, planning: bool = False) -> Checkpoint:
+    """`weights` names one weights file, where the user chose it. For `planning`, bare headers will do."""
+    return _read(folder, find_shards(folder, weights), "config.json", planning)
+
+
+def open_adapter(folder: Folder) -> Checkpoint:
+    """A PEFT adapter, with adapter_config.json as its config."""
+    files = [name for name in ADAPTER_WEIGHTS if name in folder.names()]
+    if ADAPTER_CONFIG not in folder.names() or not files:
+        lacking = ADAPTER_CONFIG if files else ADAPTER_WEIGHTS[0]
+        raise InputError(f"{folder.label} has no {lacking}. Give the folder that PEFT saved the adapter in.")
+    return _read(folder, Shards(files[:1]), ADAPTER_CONFIG)

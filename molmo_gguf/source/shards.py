@@ -1,0 +1,124 @@
+"""Which of a folder's files are the model's weights."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath, PureWindowsPath
+
+from molmo_gguf.errors import InputError, some
+from molmo_gguf.source.files import Folder
+from molmo_gguf.source.jsonio import read_json
+
+log = logging.getLogger(__name__)
+
+_KINDS = (("model", ".safetensors"), ("pytorch_model", ".bin"), ("model", ".pt"), ("model", ".pth"))
+_NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})\.\w+")
+_STRAY = re.compile(r"^\.|optim|scheduler|scaler|rng_state|random_states|training_args|trainer_|^adapter_")
+
+
+class NoWeightsError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Shards:
+    files: list[str]
+    index: str = ""  # the index file that names them, if one does
+    listed: dict[str, str] = field(default_factory=dict)  # its map from tensor to file
+
+
+def _inside(names: Iterable[str], label: str) -> list[str]:
+    files = set(names)
+    for name in files:
+        path = PureWindowsPath(name)  # takes both kinds of slash
+        if path.anchor or ".." in path.parts or "\0" in name:
+            raise InputError(f"{label} names {name}, which is outside the checkpoint. Mend or delete it.")
+    return sorted({str(PurePosixPath(name)) for name in files})
+
+
+def _indexed(folder: Folder, index: str) -> Shards:
+    label = folder.open(index).label
+    listed = read_json(folder, index).get("weight_map")
+    if not isinstance(listed, dict) or not listed or not all(isinstance(f, str) for f in listed.values()):
+        raise InputError(f"{label} has no `weight_map` from tensors to files. Download it again.")
+    return Shards(_inside(listed.values(), label), index, listed)
+
+
+def _from_manifest(folder: Folder) -> Shards | None:
+    """A ConvRot package has no index; its manifest names the files."""
+    files = read_json(folder, "convrot_config.json").get("shards")
+    if not isinstance(files, list) or not files:
+        return None
+    return Shards(_inside(map(str, files), folder.open("convrot_config.json").label))
+
+
+def _numbered(folder: Folder, names: list[str], stem: str) -> list[str]:
+    """The one set of numbered shards among `names`. What it lacks is named too, to be missed later."""
+    groups: dict[tuple[str, int], list[re.Match[str]]] = defaultdict(list)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        groups[match[1], int(match[3])].append(match)
+    keys = [key for key in groups if key[0] == stem] or list(groups)
+    keys = [key for key in keys if len(groups[key]) >= key[1]] or keys[:1]
+    if len(keys) > 1:
+        sets = some(groups[key][0][0] for key in keys)
+        raise InputError(f"{folder.label} has several sets of shards ({sets}) and no index. Keep one set.")
+    if not keys:
+        return []
+    group, count = groups[keys[0]], keys[0][1]
+    if len(group) >= count:
+        return [match[0] for match in group]
+    first = group[0]
+    before, after = first[0][: first.start(2)], first[0][first.end(2) :]
+    return [f"{before}{number:0{len(first[2])}}{after}" for number in range(1, count + 1)]
+
+
+def _of_kind(folder: Folder, stem: str, suffix: str) -> Shards | None:
+    """The weights under their usual names, preferring what transformers would load."""
+    names = [name for name in folder.names() if name.endswith(suffix) and "/" not in name]
+    whole, index = stem + suffix, f"{stem}{suffix}.index.json"
+    indexed = _indexed(folder, index) if index in folder.names() else None
+    if indexed and whole in indexed.files:
+        return indexed
+    if indexed and whole not in names and set(indexed.files) & set(folder.names()):
+        return indexed
+    files = [whole] if whole in names else _numbered(folder, [n for n in names if not _STRAY.search(n)], stem)
+    if indexed and files:
+        log.warning(
+            "%s is stale: reading %s instead of what it lists.", folder.open(index).label, some(files)
+        )
+    if files:
+        return Shards(files)
+    # An index without any of its files may be left from a copy in another format.
+    in_subfolder = indexed and any("/" in file for file in indexed.files)
+    return indexed if in_subfolder else None
+
+
+def find_shards(folder: Folder, chosen: str | None = None) -> Shards:
+    """`chosen` is the file that the user named, if any. One shard stands for its whole set."""
+    if chosen and not _NUMBERED.fullmatch(chosen):
+        index = f"{chosen}.index.json"
+        indexed = _indexed(folder, index) if index in folder.names() else None
+        return indexed if indexed and chosen in indexed.files else Shards([chosen])
+    if not chosen and (shards := _from_manifest(folder)):
+        return shards
+    for stem, suffix in _KINDS:
+        shards = _of_kind(folder, stem, suffix)
+        if shards and (not chosen or chosen in shards.files):
+            return shards
+    if chosen:
+        return Shards(_numbered(folder, [chosen], ""))
+    for stem, suffix in _KINDS:
+        if f"{stem}{suffix}.index.json" in folder.names():
+            return _indexed(folder, f"{stem}{suffix}.index.json")
+    for _, suffix in _KINDS:
+        names = [n for n in folder.names() if n.endswith(suffix) and "/" not in n and not _STRAY.search(n)]
+        if names:
+            return Shards(names)
+    if len(bare := [name for name in folder.names() if re.fullmatch(r"cpsam\w*", name)]) == 1:
+        return Shards(bare)  # cellpose gives its weights no extension
+    raise NoWeightsError(
+        f"{folder.label} has no weights: no .safetensors or .bin file of a model. "
+        "Give the folder that holds them, or finish the download."
+    )

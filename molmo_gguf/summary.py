@@ -1,0 +1,76 @@
+"""What a conversion tells its user: what it found and chose, and how to run the result."""
+
+from collections import Counter
+from pathlib import Path
+
+from molmo_gguf.inference.files import Header
+from molmo_gguf.inference.flags import batch_flags
+from molmo_gguf.models.base import Model
+from molmo_gguf.plan import FLOAT_TYPES, PlannedFile
+from molmo_gguf.translation import Translation
+
+_NEEDS_RECENT_BUILD = (
+    "This model scales RoPE on some layers only. Older llama.cpp builds, b9222 among them, load it but get "
+    "that wrong; use the runtime or a later build."
+)
+
+
+def _source(translation: Translation) -> str:
+    inputs, model = translation.inputs, translation.model
+    stored = inputs.checkpoint.stored
+    sizes: Counter[str] = Counter()
+    for entry in stored.values():
+        sizes[entry.dtype] += entry.nbytes
+    form = sizes.most_common(1)[0][0] if inputs.decoded.scheme == "float" else inputs.decoded.scheme
+    return (
+        f"Source: {model.name} ({model.text.metadata['general.architecture']}), {form}. "
+        f"Of {len(stored)} tensors, {len(stored) - len(translation.dropped.keys() & stored)} are mapped "
+        f"and {len(translation.dropped.keys() & stored)} dropped."
+    )
+
+
+def _rounding(role: str, file: PlannedFile | None) -> list[str]:
+    coded = [planned for planned in file.tensors if planned.tensor.quantized] if file else []
+    exact = [planned for planned in coded if planned.exact]
+    twice = [planned for planned in coded if not planned.exact and planned.qtype != FLOAT_TYPES[0]]
+    outcomes = (
+        (exact, "repacked exactly, with no second rounding"),
+        (twice, "rounded twice, by the source's format and again here"),
+    )
+    return [
+        f"{role}: {len(group)} quantized tensors are {outcome} "
+        f"({', '.join(sorted({planned.qtype.name for planned in group}))})."
+        for group, outcome in outcomes
+        if group
+    ]
+
+
+def notes(translation: Translation, text: PlannedFile | None, mmproj: PlannedFile | None) -> list[str]:
+    inputs = translation.inputs
+    return [
+        _source(translation),
+        *(f"Dropped {count}: {reason}." for reason, count in Counter(translation.dropped.values()).items()),
+        *inputs.decoded.notes,
+        *([f"Merged the adapter {inputs.adapter.folder.label}."] if inputs.adapter else []),
+        *(["The tokenizer is the adapter's."] if inputs.tokenizer_folder is not inputs.folder else []),
+        *translation.model.notes,
+        *(
+            [_NEEDS_RECENT_BUILD]
+            if text and "olmo2.attention.sliding_window_pattern" in text.metadata
+            else []
+        ),
+        *_rounding("Text model", text),
+        *_rounding("mmproj", mmproj),
+    ]
+
+
+def command(model: Model, text: Path, mmproj: Path | None) -> list[str]:
+    """llama.cpp's own command for the result."""
+    if model.runs_on is None:
+        return []
+    if mmproj is None or model.vision is None:
+        return ["llama-server", "-m", str(text)]
+    sizes = batch_flags(Header(mmproj, model.vision.metadata))
+    batch = [str(word) for pair in sizes.items() for word in pair]
+    files = ["-m", str(text), "--mmproj", str(mmproj)]
+    return ["llama-mtmd-cli", *files, "--jinja", *batch, "--image", "photo.jpg", "-p", "Describe this image."]

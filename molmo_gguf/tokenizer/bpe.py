@@ -1,0 +1,100 @@
+"""BPE tokenizers: tokenizer.json, or vocab.json with merges.txt."""
+
+import logging
+import re
+from typing import Any
+
+from gguf import TokenType
+
+from molmo_gguf.errors import InputError
+from molmo_gguf.source.config import Config
+from molmo_gguf.source.files import Folder
+from molmo_gguf.source.jsonio import read_text
+from molmo_gguf.tokenizer import pretokenizer
+from molmo_gguf.tokenizer.pretokenizer import steps
+from molmo_gguf.tokenizer.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def _ids(vocab: Any, label: str) -> dict[str, int]:
+    if not isinstance(vocab, dict) or set(map(type, vocab.values())) != {int} or min(vocab.values()) < 0:
+        raise InputError(f"{label}: the vocabulary must map tokens to ids. Download it again.")
+    if len(set(vocab.values())) != len(vocab):
+        raise InputError(f"{label} gives one id to two tokens. Download it again.")
+    return dict(vocab)
+
+
+def _merges(merges: Any, label: str) -> list[str]:
+    try:
+        joined = [merge if type(merge) is str else " ".join(merge) for merge in merges]
+    except TypeError:
+        joined = [""]
+    if not all(" " in merge for merge in joined):
+        raise InputError(f"{label}: each merge must be a pair of tokens. Download it again.")
+    return joined
+
+
+def _byte_level(pre: str, merges: list[str], nfc: bool, label: str) -> dict[str, Any]:
+    if not merges:
+        raise InputError(f"{label} has no merges, and llama.cpp needs them. Download it again.")
+    # llama.cpp's converter records NFC too, though its BPE tokenizer does not apply it.
+    return {"model": "gpt2", "pre": pre, "merges": merges} | ({"normalizer.nfc": True} if nfc else {})
+
+
+def _like_sentencepiece(file: Config, ids: dict[str, int], merges: list[str]) -> Vocabulary:
+    """A SentencePiece model that transformers has rewritten. llama.cpp merges by score, so rank is one."""
+    parts = steps(file.get("normalizer")) + steps(file.get("pre_tokenizer"))
+    prefix = any(
+        step.get("type") == "Prepend"
+        or (step.get("type") == "Metaspace" and step.get("prepend_scheme") != "never")
+        for step in parts
+    )
+    ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
+    return Vocabulary(
+        file.file,
+        ids,
+        {"model": "llama", "pre": "default", "add_space_prefix": prefix},
+        types={number: TokenType.BYTE for token, number in ids.items() if _BYTE.fullmatch(token)},
+        scores={number: -float(ranks.get(token, len(merges))) for token, number in ids.items()},
+    )
+
+
+def is_byte_level(file: Config) -> bool:
+    return any(step.get("type") == "ByteLevel" for step in steps(file.get("pre_tokenizer")))
+
+
+def _adds_bos(file: Config) -> bool:
+    templates = (step.get("single") for step in steps(file.get("post_processor")))
+    return any(
+        isinstance(t, list) and t and isinstance(t[0], dict) and "SpecialToken" in t[0] for t in templates
+    )
+
+
+def from_tokenizer_json(file: Config) -> Vocabulary:
+    model = file.section("model")
+    model.choice("type", "BPE")
+    ids, merges = _ids(model.get("vocab"), file.file), _merges(model.get("merges"), file.file)
+    if model.get("byte_fallback") and not is_byte_level(file):
+        vocabulary = _like_sentencepiece(file, ids, merges)
+    else:
+        pre = pretokenizer.from_definition(file.get("pre_tokenizer"), file.file)
+        if pre == "dbrx" and model.get("ignore_merges"):
+            pre = "llama-bpe"  # the same splits, with whole words looked up before merging
+        normalizers = [str(step.get("type")) for step in steps(file.get("normalizer"))]
+        if other := [name for name in normalizers if name != "NFC"]:
+            log.warning("%s normalises text with %s, and llama.cpp will not.", file.file, ", ".join(other))
+        vocabulary = Vocabulary(file.file, ids, _byte_level(pre, merges, "NFC" in normalizers, file.file))
+    vocabulary.adds_bos = _adds_bos(file)
+    return vocabulary
+
+
+def from_vocab_and_merges(folder: Folder, config: Config, usual_pre: str) -> Vocabulary:
+    vocab, blob = Config.read(folder, "vocab.json"), folder.open("merges.txt")
+    lines = [line for line in read_text(blob).split("\n") if line]
+    merges = _merges(lines[1:] if lines and lines[0].startswith("#version") else lines, blob.label)
+    pre = pretokenizer.from_class(config, usual_pre)
+    nfc = pre.startswith("qwen") or (pre == "olmo" and "GPT2" not in str(config.get("tokenizer_class")))
+    return Vocabulary(vocab.file, _ids(vocab.values, vocab.file), _byte_level(pre, merges, nfc, blob.label))

@@ -1,0 +1,65 @@
+"""Chat templates: a checkpoint's own, and ours. A checkpoint's is only ever read as text."""
+
+import logging
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Literal
+
+from molmo_gguf.source.files import Folder
+from molmo_gguf.source.jsonio import read_json, read_text
+
+log = logging.getLogger(__name__)
+
+Format = Literal["chatml", "roles"]
+
+_OWN_SYSTEM_PROMPT = re.compile(r"<\|im_start\|>system(?:\\n|\n)(?!You are (?:a helpful assistant|Qwen))\w")
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+    label: str
+
+    @property
+    def format(self) -> Format | None:
+        """Which of the released Molmos' two prompt formats it writes, if either."""
+        if "<|im_start|>" in self.text:
+            return None if _OWN_SYSTEM_PROMPT.search(self.text) else "chatml"
+        roles = "Assistant:" in self.text and ("User" in self.text or "capitalize" in self.text)
+        return "roles" if roles and "###" not in self.text else None
+
+    @property
+    def writes_bos(self) -> bool:
+        """Whether it starts a prompt with BOS, which in the Molmos is the token that ends a turn."""
+        return "bos_token" in self.text or "<|im_end|>" in self.text.partition("<|im_start|>")[0]
+
+
+def find_template(folder: Folder) -> Template | None:
+    """The checkpoint's template, from wherever transformers would take it."""
+    if "chat_template.jinja" in folder.names() and (blob := folder.open("chat_template.jinja")).size:
+        return Template(read_text(blob), blob.label)
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        found = read_json(folder, name).get("chat_template")
+        if isinstance(found, list):
+            found = {
+                str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)
+            }
+        if isinstance(found, dict):
+            found = found.get("default", next(iter(found.values()), None))
+        if isinstance(found, str) and found:
+            return Template(found, folder.open(name).label)
+    return None
+
+
+def molmo_template(name: str, own: Template | None, given: str | None) -> str:
+    """Ours, unless the user gave one: a checkpoint's own cannot place an image under llama.cpp."""
+    if given:
+        return given
+    if own and own.format is None:
+        log.warning(
+            "The chat template in %s is not one that Ai2 released; the GGUF gets Molmo's usual format. "
+            "If the model was tuned on another, pass a template with --chat-template-file.",
+            own.label,
+        )
+    return (files("molmo_gguf") / "templates" / f"{name}.jinja").read_text(encoding="utf-8")

@@ -1,0 +1,18 @@
+"""What the readers of the several tokenizer formats agree on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import TokenType
+
+
+@dataclass
+class Vocabulary:
+    label: str  # the file that it came from
+    ids: dict[str, int]
+    keys: dict[str, Any]  # how llama.cpp splits and merges, under `tokenizer.ggml.`
+    types: dict[int, TokenType] = field(default_factory=dict)  # NORMAL where absent
+    scores: dict[int, float] = field(default_factory=dict)
+    roles: dict[str, int] = field(default_factory=dict)  # the format's own bos, eos, unk and pad
+    adds_bos: bool | None = None  # where the format itself says
+    outline: bool = False  # only the added tokens that the small files list

@@ -1,0 +1,120 @@
+"""`verify`: a conversion's files against their source, in structure, weights and behaviour."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from molmo_gguf import reference
+from molmo_gguf.errors import InputError
+from molmo_gguf.progress import OnProgress, silent
+from molmo_gguf.request import default_threads
+from molmo_gguf.translation import VARIANTS, PathLike, Translation, open_inputs, translate
+from molmo_gguf.verification.cases import Case, cases_for
+from molmo_gguf.verification.files import Files, find_files
+from molmo_gguf.verification.report import check_report_path, write_report
+from molmo_gguf.verification.results import CaseCheck, Level, TensorCheck, Verification
+from molmo_gguf.verification.structure import Match, check_structure
+from molmo_gguf.verification.weights import check_weights
+
+__all__ = ["Verification", "verify"]
+
+
+def verify(
+    src: PathLike,
+    gguf: PathLike,
+    *,
+    run: bool = False,
+    prompts: Sequence[str] = (),
+    images: Sequence[PathLike] = (),
+    report: PathLike | None = None,
+    mmproj: PathLike | None = None,
+    revision: str | None = None,
+    lora: PathLike | None = None,
+    chat_template_file: PathLike | None = None,
+    variant: str | None = None,
+    packing: str | None = None,
+    threads: int | None = None,
+    progress: OnProgress = silent,
+) -> Verification:
+    """Check `gguf`, its splits and its mmproj against the checkpoint `src`.
+
+    The keywords are the flags of `molmo-gguf verify`; `prompts` or `images` imply `run`. A failed check is
+    a result whose `passed` is false. Raises InputError if the checks cannot be made.
+    """
+    if threads is not None and threads < 1:
+        raise InputError(f"--threads is {threads}, but must be at least 1.")
+    if report is not None:
+        check_report_path(Path(report))
+    files = find_files(Path(gguf), None if mmproj is None else Path(mmproj))
+    cases = []
+    if run or prompts or images:
+        reference.require_packages()
+        cases = cases_for(prompts, images)
+    if images and not files.mmproj and not files.damaged:
+        raise InputError(f"--image needs an mmproj, but {files.mmproj_path} does not exist. Pass --mmproj.")
+    with open_inputs(
+        src,
+        revision=revision,
+        lora=lora,
+        packing=packing,
+        variant=variant,
+        chat_template_file=chat_template_file,
+        text_only=files.mmproj is None,
+    ) as inputs:
+        recorded = files.recorded("general.source.variant")
+        if not variant and recorded in VARIANTS and inputs.config.get("model_type") == "molmo2":
+            inputs = replace(inputs, variant=recorded)
+        result = _check(translate(inputs), files, cases, threads, progress)
+    if report is not None:
+        write_report(result, Path(report))
+    return result
+
+
+def _check(
+    translation: Translation, files: Files, cases: Sequence[Case], threads: int | None, progress: OnProgress
+) -> Verification:
+    inputs = translation.inputs
+    structure, matches = check_structure(translation, files)
+    weights, tensors = check_weights(matches, inputs.adapter, threads or default_threads(), progress)
+    checked = list(zip(matches, tensors, strict=True))
+    behaviour, answers = _run(translation, files, cases, checked, threads, progress)
+    # A verdict on files that changed meanwhile would be about neither version.
+    for blob in {
+        blob for m in matches for blob in (m.stored.blob, *(s.blob for s in m.target.tensor.stored))
+    }:
+        blob.check_unchanged()
+    return Verification(
+        source=inputs.folder.repo_id or inputs.folder.name,
+        source_format=inputs.decoded.scheme,
+        files=files.names,
+        scheme=files.scheme,
+        levels=(structure, weights, behaviour),
+        dropped=translation.dropped,
+        tensors=tuple(tensors),
+        cases=tuple(answers),
+    )
+
+
+def _run(
+    translation: Translation,
+    files: Files,
+    cases: Sequence[Case],
+    checked: Sequence[tuple[Match, TensorCheck]],
+    threads: int | None,
+    progress: OnProgress,
+) -> tuple[Level, list[CaseCheck]]:
+    if translation.model.runs_on is None:
+        why = "llama.cpp has no graph for this model"
+    elif not cases:
+        why = "pass --run to compare llama.cpp with the source model"
+    elif files.damaged or not files.text:
+        why = "that needs a whole text model, and no damaged file"
+    elif translation.problems:
+        why = "the source does not hold the model that its config describes"
+    else:
+        from molmo_gguf.verification.behaviour import check_behaviour
+        from molmo_gguf.verification.rigging import rig_up
+
+        rig = rig_up(translation, files.text, files.mmproj, checked, threads, progress)
+        return check_behaviour(rig, cases, progress)
+    return Level("behaviour", not_checked=[f"what the files compute: {why}"]), []

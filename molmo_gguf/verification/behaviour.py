@@ -1,0 +1,98 @@
+"""Level 3: the files in llama.cpp against the source in PyTorch, stage by stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from molmo_gguf.errors import MolmoError, WorkError
+from molmo_gguf.progress import OnProgress, Progress
+from molmo_gguf.reference.base import Prompt, Reference
+from molmo_gguf.verification.cases import Case
+from molmo_gguf.verification.probe import POSITIONS, TOP_TOKENS, Observed, start_probe
+from molmo_gguf.verification.results import CaseCheck, Level, Stage
+from molmo_gguf.verification.stages import References, compare_case
+
+_VACUOUS = {"tokens": 0, "image embeddings": 0.3, "next tokens": 1.0}
+_SMALLEST_CONTEXT = 2048  # with less, llama.cpp would give a large image fewer crops
+
+
+@dataclass(frozen=True)
+class Rig:
+    """The two sides of the comparison."""
+
+    references: References
+    program: Path
+    model: Path
+    mmproj: Path | None
+    threads: int | None
+    caveats: list[str]  # what the reference shares with the converter, and so cannot check
+    own_template: bool  # the user's, so the reference does not know the chat format
+
+
+def check_behaviour(rig: Rig, cases: Sequence[Case], progress: OnProgress) -> tuple[Level, list[CaseCheck]]:
+    level, reference = Level("behaviour"), rig.references.source
+    if not rig.mmproj and any(case.images for case in cases):
+        level.not_checked.append("images: there is no mmproj")
+        cases = [case for case in cases if not case.images]
+    cases = [replace(case, images={n: reference.fit(i) for n, i in case.images.items()}) for case in cases]
+    prompts = [_prompt(reference, case, reference.texts(case.question, len(case.images))) for case in cases]
+    try:
+        observed = _observe(rig, cases, max(len(prompt.ids) for prompt in prompts), progress)
+    except MolmoError as error:
+        level.fail("llama.cpp", str(error))
+        return level, []
+
+    checks: list[CaseCheck] = []
+    for case, prompt, seen in zip(cases, prompts, observed, strict=True):
+        progress(Progress("Running the reference", len(checks), len(cases), "steps"))
+        if rig.own_template and len(seen.texts) == len(prompt.texts):
+            prompt = _prompt(reference, case, seen.texts)
+        try:
+            checks.append(compare_case(rig.references, case, prompt, seen))
+        except (RuntimeError, MemoryError) as error:  # how PyTorch reports, above all, a lack of memory
+            raise WorkError(f"the reference pass could not finish: {error or 'out of memory'}") from None
+        if first := checks[-1].first_divergence:
+            level.fail(first.stage, f"case {len(checks)} diverges here first: {first.detail}")
+    progress(Progress("Running the reference", len(cases), len(cases), "steps"))
+    _describe(level, rig, checks)
+    return level, checks
+
+
+def _prompt(reference: Reference, case: Case, texts: list[str]) -> Prompt:
+    return reference.prompt(texts, list(case.images.values()))
+
+
+def _observe(rig: Rig, cases: Sequence[Case], longest: int, progress: OnProgress) -> list[Observed]:
+    """All of llama.cpp's work comes first, so that the two sides never need memory at once."""
+    context = max(_SMALLEST_CONTEXT, longest + 256)
+    observed: list[Observed] = []
+    progress(Progress("Running llama.cpp", 0, len(cases), "steps"))
+    with start_probe(rig.program, rig.model, rig.mmproj, context, rig.threads) as probe:
+        for case in cases:
+            observed.append(probe.observe(case))
+            progress(Progress("Running llama.cpp", len(observed), len(cases), "steps"))
+    return observed
+
+
+def _describe(level: Level, rig: Rig, checks: Sequence[CaseCheck]) -> None:
+    def count(stage: Stage) -> int:
+        return sum(comparison.stage == stage for check in checks for comparison in check.stages)
+
+    level.checked.append(f"the token ids of {count('tokens')} prompts")
+    if images := count("image embeddings"):
+        level.checked.append(f"the embeddings of {images} images")
+    if answered := count("next tokens"):
+        level.checked.append(f"the {TOP_TOKENS} likeliest tokens at {answered * POSITIONS} positions")
+    if images < sum(bool(check.images) and check.stages[0].passed for check in checks):
+        level.not_checked.append("image embeddings: this build of llama.cpp does not show them")
+    level.not_checked += rig.caveats
+    if any(stage.limit > _VACUOUS[stage.stage] for check in checks for stage in check.stages):
+        level.not_checked.append(
+            "slight faults: this model is so sensitive to rounding that the limits are wide"
+        )
+    if rig.own_template:
+        level.not_checked.append("the chat format: the template is yours, so both sides use its text")
+    if any(len(check.images) > 1 for check in checks):
+        level.not_checked.append("attention from one image to a later one, which llama.cpp does not have")
+    level.not_checked += rig.references.source.unchecked
+    level.not_checked.append("video, and conversations of several turns")

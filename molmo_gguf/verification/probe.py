@@ -1,0 +1,103 @@
+"""What llama.cpp makes of a case: its tokens, its image rows and its next-token distributions."""
+
+import base64
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL.Image import Image
+
+from molmo_gguf.runtime import Server
+from molmo_gguf.tensors import Array
+from molmo_gguf.verification.cases import Case
+
+POSITIONS = 8
+TOP_TOKENS = 40
+_MARKER = "<__media__>"
+# The server holds back the probabilities of a token that ends inside a character, and a visual token such as
+# <im_patch> is not text. So it continues in endless ASCII; probabilities are taken before this rule.
+_GRAMMAR = "root ::= [ -;=-~] root"
+
+
+@dataclass(frozen=True)
+class Observed:
+    texts: list[str]  # the rendered prompt, cut at the images
+    ids: list[list[int]]  # of each of those
+    n_tokens: int  # image rows included
+    last_image: Array | None  # llama.cpp shows only the rows of the last image that it encoded
+    continuation: list[int]
+    top_ids: Array  # [positions, TOP_TOKENS]
+    top_logprobs: Array
+
+
+@dataclass(frozen=True)
+class Probe:
+    server: Server
+    dump: Path
+
+    def observe(self, case: Case) -> Observed:
+        images = [_png(image) for image in case.images.values()]
+        parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{i}"}} for i in images]
+        chat = {
+            "messages": [{"role": "user", "content": [*parts, {"type": "text", "text": case.question}]}],
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        prompt = self.server.request("/apply-template", chat)["prompt"]
+        texts = prompt.split(_MARKER)
+        ids = [
+            self.server.request("/tokenize", {"content": text, "add_special": n == 0})["tokens"]
+            for n, text in enumerate(texts)
+        ]
+        self.dump.unlink(missing_ok=True)
+        request = {
+            "prompt": {"prompt_string": prompt, "multimodal_data": images} if images else prompt,
+            "n_predict": POSITIONS,
+            "n_probs": TOP_TOKENS,
+            "temperature": 0,
+            "grammar": _GRAMMAR,
+            "cache_prompt": False,
+        }
+        reply = self.server.request("/completion", request)
+        steps = reply["completion_probabilities"]
+        return Observed(
+            texts,
+            ids,
+            reply["tokens_evaluated"],
+            _read_dump(self.dump) if images and self.dump.exists() else None,
+            [step["id"] for step in steps[:-1]],
+            np.array([[top["id"] for top in step["top_logprobs"]] for step in steps]),
+            # JSON has no NaN: the server sends null, which becomes NaN again here.
+            np.array([[top["logprob"] for top in step["top_logprobs"]] for step in steps], np.float64),
+        )
+
+
+@contextmanager
+def start_probe(
+    program: Path, model: Path, mmproj: Path | None, context: int, threads: int | None
+) -> Iterator[Probe]:
+    """A server that adds no rounding of its own: an F32 cache, plain attention, one batch for a prompt."""
+    arguments: list[str | int | Path] = ["-m", model, "-c", context, "-b", context, "-ub", context, "-np", 1]
+    arguments += ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--cache-ram", 0, "--no-warmup"]
+    arguments += ["--mmproj", mmproj, "--mtmd-batch-max-tokens", 1] if mmproj else []
+    arguments += ["-t", threads] if threads else []
+    with tempfile.TemporaryDirectory(prefix="molmo-gguf-") as scratch:
+        dump = Path(scratch, "image-rows")
+        environment = {"LLAMA_MEDIA_MARKER": _MARKER, "MTMD_DEBUG_EMBEDDINGS": str(dump)}
+        with Server(*arguments, executable=program, env=environment) as server:
+            yield Probe(server, dump)
+
+
+def _png(image: Image) -> str:
+    """Both sides must see the same pixels, which two JPEG decoders would not give."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _read_dump(path: Path) -> Array:
+    width = np.fromfile(path, np.int32, 2)[1]
+    return np.fromfile(path, np.float32, offset=8).reshape(-1, width)

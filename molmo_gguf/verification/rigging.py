@@ -1,0 +1,57 @@
+"""Setting up the two sides of level 3."""
+
+from collections.abc import Mapping, Sequence
+
+from molmo_gguf import reference, runtime
+from molmo_gguf.gguf_file import GGUFFile
+from molmo_gguf.mapping.spellings import unwrap
+from molmo_gguf.progress import OnProgress
+from molmo_gguf.tensors import Tensor
+from molmo_gguf.translation import Translation
+from molmo_gguf.verification.behaviour import Rig
+from molmo_gguf.verification.results import TensorCheck
+from molmo_gguf.verification.rounding import imitate_rounding
+from molmo_gguf.verification.stages import References
+from molmo_gguf.verification.structure import Match
+
+
+def _source_tensors(translation: Translation) -> tuple[Mapping[str, Tensor], list[str]]:
+    """The weights for the reference, as near to the stored ones as it can read, and what that leaves open."""
+    inputs = translation.inputs
+    caveats = [] if inputs.decoded.scheme == "float" else [f"the decoding of {inputs.decoded.scheme}"]
+    tensors = unwrap(inputs.decoded.tensors)
+    if inputs.adapter or not reference.load(inputs.checkpoint, tensors).knows_names():
+        caveats.append(
+            "the merging of the adapter" if inputs.adapter else "the renaming of this export's tensors"
+        )
+        # Molmo's two token tables are one by now.
+        tensors = {n + ".embedding" * n.endswith(".wte"): t for n, t in translation.model.tensors.items()}
+    return tensors, [f"{caveat}, which both sides share" for caveat in caveats]
+
+
+def rig_up(
+    translation: Translation,
+    text: GGUFFile,
+    mmproj: GGUFFile | None,
+    checked: Sequence[tuple[Match, TensorCheck]],
+    threads: int | None,
+    progress: OnProgress,
+) -> Rig:
+    inputs, variant = translation.inputs, translation.model.variant
+    runtime.ensure(progress)
+    tensors, caveats = _source_tensors(translation)
+    rounded, noisy = imitate_rounding(tensors, checked)
+    source = reference.load(inputs.checkpoint, tensors, variant)
+    return Rig(
+        references=References(
+            source,
+            reference.load(inputs.checkpoint, rounded, variant) if rounded else source,
+            [reference.load(inputs.checkpoint, draw, variant) for draw in noisy],
+        ),
+        program=runtime.program("llama-server"),
+        model=text.paths[0],
+        mmproj=mmproj.paths[0] if mmproj else None,
+        threads=threads,
+        caveats=caveats,
+        own_template=inputs.chat_template is not None,
+    )

@@ -1,0 +1,140 @@
+"""The source's weights as rounding leaves them, to tell the cost of a type from a wrong conversion.
+
+Only tensors that passed level 2 have a say, so whatever the tensor maps do, each weight stays within its
+type's bound of the source's and stays in the source's place.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import hypot, sqrt
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+
+from molmo_gguf.encode import dequantize
+from molmo_gguf.gguf_file import GGUFTensor
+from molmo_gguf.tensors import Array, Computed, Cut, Joined, Tensor, View
+from molmo_gguf.verification.results import TensorCheck
+from molmo_gguf.verification.structure import Match
+
+Checked = Sequence[tuple[Match, TensorCheck]]
+
+# llama.cpp rounds the other operand of a product to suit the weight: to 8 bits for every quantized type,
+# in blocks as long as the weight's, and a longer block is more often spoilt by one large activation.
+_OPERAND_ERROR_BY_TYPE = {"F32": 1e-4, "F16": 3e-4, "BF16": 2e-3}
+_OPERAND_ERROR_BY_BLOCK = {32: 0.01, 256: 0.025}
+_DRAWS = 4
+_COARSE = 0.01  # finer rounding than this is not worth a pass of its own, and is imitated by noise
+
+
+@dataclass(frozen=True)
+class _Region:
+    """Rows of a source tensor that a file holds in order, from its own row `at`."""
+
+    start: int
+    stop: int
+    stored: GGUFTensor
+    at: int
+
+
+class _Rounded(View):
+    def __init__(self, base: Tensor, regions: Sequence[_Region]) -> None:
+        super().__init__(base, base.shape)
+        self._regions = regions
+
+    def rows(self, start: int, stop: int) -> Array:
+        rows = self.base.rows(start, stop).astype(np.float32)
+        for region in self._regions:
+            first, last, shift = max(start, region.start), min(stop, region.stop), region.at - region.start
+            if first < last:
+                blocks = region.stored.read_rows(first + shift, last + shift)
+                rows[first - start : last - start] = dequantize(blocks, region.stored.qtype, self.n_cols)
+        return rows
+
+
+class _Noisy(View):
+    def __init__(self, base: Tensor, error: float, seed: tuple[int, int]) -> None:
+        super().__init__(base, base.shape)
+        self._error, self._seed = error, seed
+
+    def rows(self, start: int, stop: int) -> Array:
+        rows = self.base.rows(start, stop).astype(np.float32)
+        noise = np.random.default_rng((*self._seed, start)).random(rows.shape, np.float32) - 0.5
+        scale = np.sqrt(np.einsum("ij,ij->i", rows, rows) / self.n_cols) * (self._error * sqrt(12))
+        rows += noise * scale[:, None]
+        return rows
+
+
+def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[tuple[Tensor, int, int]]:
+    """The row ranges that a matrix was cut and joined from, in order."""
+    if isinstance(tensor, Cut):
+        yield from _pieces(tensor.base, start + tensor.first, stop + tensor.first)
+    elif isinstance(tensor, Joined):
+        for part, first, last in tensor.pieces(start, stop):
+            yield from _pieces(part, first, last)
+    else:
+        yield tensor, start, stop
+
+
+def _with_regions(tensor: Tensor, regions: Mapping[Tensor, Sequence[_Region]]) -> Tensor:
+    own, at = [], 0
+    for piece, start, stop in _pieces(tensor, 0, tensor.n_rows):
+        for region in regions.get(piece, ()):
+            first, last = max(start, region.start), min(stop, region.stop)
+            own.append(
+                _Region(
+                    at + first - start, at + last - start, region.stored, region.at + first - region.start
+                )
+            )
+        at += stop - start
+    return _Rounded(tensor, own) if own else tensor
+
+
+def _operand_error(stored: GGUFTensor) -> float:
+    block = GGML_QUANT_SIZES[stored.qtype][0]
+    return _OPERAND_ERROR_BY_TYPE.get(stored.qtype.name) or _OPERAND_ERROR_BY_BLOCK.get(block, 0.01)
+
+
+def _token_row(tensor: Tensor) -> Tensor | None:
+    """The row of a table that a vector is a copy of."""
+    return tensor.base if isinstance(tensor, Computed) and tensor.base.shape == (1, *tensor.shape) else None
+
+
+def _read_back(checked: Checked, known: set[Tensor]) -> tuple[dict[Tensor, list[_Region]], dict[str, float]]:
+    """Where the files hold the source's rows, and for each stored name the error that this leaves out."""
+    regions: dict[Tensor, list[_Region]] = defaultdict(list)
+    noise: dict[str, float] = {}
+    for match, check in checked:
+        error, at = 0 if check.problem else check.error, 0
+        # A visual token may have a row in the rounded table, but llama.cpp reads the mmproj's copy.
+        row = None if check.problem else _token_row(match.target.tensor)
+        target = row or match.target.tensor
+        pieces = list(_pieces(target, 0, target.n_rows))
+        wanted = pieces[0][0] in regions if row else error > _COARSE
+        if wanted and known.issuperset(piece for piece, _, _ in pieces):
+            for piece, start, stop in pieces:
+                regions[piece].append(_Region(start, stop, match.stored, at))
+                at += stop - start
+            error = 0
+        error = hypot(error, _operand_error(match.stored))
+        noise |= {name: max(error, noise.get(name, 0)) for name in check.sources}
+    return regions, noise
+
+
+def imitate_rounding(
+    tensors: Mapping[str, Tensor], checked: Checked
+) -> tuple[dict[str, Tensor] | None, list[dict[str, Tensor]]]:
+    """The weights with coarse rounding read back from the files, or None if there is none to read; and draws
+    of the same with noise as large as the rounding that is left, that of the activations included.
+    """
+    matrices = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) > 1}
+    known = {piece for tensor in matrices.values() for piece, _, _ in _pieces(tensor, 0, tensor.n_rows)}
+    regions, noise = _read_back(checked, known)
+    rounded = {**tensors, **{name: _with_regions(tensor, regions) for name, tensor in matrices.items()}}
+    errors = {name: max(noise.get(part.name, 0) for part in t.stored) for name, t in matrices.items()}
+    draws = [
+        rounded | {name: _Noisy(rounded[name], errors[name], (draw, n)) for n, name in enumerate(errors)}
+        for draw in range(_DRAWS)
+    ]
+    return rounded if regions else None, draws

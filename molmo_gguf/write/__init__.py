@@ -1,0 +1,1 @@
+"""Carrying a plan out: lay the files out, stream the rows into them, and give them their names."""

@@ -1,0 +1,65 @@
+"""Checks of the place that output goes to, made before anything is written there."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from molmo_gguf.errors import InputError, human_size
+from molmo_gguf.gguf_file import WEIGHTS_ID, read_gguf
+
+log = logging.getLogger(__name__)
+
+_LONGEST_NAME = 230  # leaves room for `mmproj-` or a split's numbers within the usual 255 bytes
+
+
+def check_place(out: Path, paths: Sequence[Path]) -> None:
+    if len(os.fsencode(out.name)) > _LONGEST_NAME:
+        raise InputError(f"{out} has too long a name. Choose a shorter one.")
+    for path in (out, *paths):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file, such as {out / 'model.gguf'}.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Name a file to write.")
+    if not out.parent.is_dir():
+        raise InputError(f"{out} cannot be written: there is no folder {out.parent}. Create it first.")
+    if not os.access(out.parent, os.W_OK | os.X_OK):
+        raise InputError(f"{out} cannot be written: {out.parent} is read-only. Choose another place.")
+
+
+def check_not_inputs(paths: Sequence[Path], inputs: Iterable[Path]) -> None:
+    existing = [path for path in paths if path.exists()]
+    for source in inputs:
+        for path in existing:
+            if source.exists() and source.samefile(path):
+                raise InputError(
+                    f"{path} is one of the inputs ({source}). Choose another name for the output."
+                )
+
+
+def check_replaceable(paths: Sequence[Path], force: bool) -> None:
+    for path in paths:
+        if os.path.lexists(path) and not force:
+            raise InputError(f"{path} exists already. Pass --force to replace it, or choose another name.")
+
+
+def check_space(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(out.parent).free
+    if needed > free:
+        raise InputError(
+            f"{out} needs {human_size(needed)} of disk space, and {out.parent} has {human_size(free)} free. "
+            "Free some, write elsewhere, or choose a smaller --outtype."
+        )
+
+
+def warn_if_unpaired(partner: Path, weights_id: str) -> None:
+    """With one half written alone, the other may already be there from another checkpoint."""
+    try:
+        other = read_gguf(partner).metadata.get(WEIGHTS_ID)
+    except InputError:
+        return
+    if other != weights_id:
+        log.warning(
+            "%s comes from another checkpoint and does not belong with this output. Convert it too.", partner
+        )

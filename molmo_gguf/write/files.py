@@ -1,0 +1,100 @@
+"""Writing a set of output files so that a fault at any moment loses nothing."""
+
+import errno
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from molmo_gguf.errors import InputError, WorkError
+from molmo_gguf.progress import OnProgress
+from molmo_gguf.source.files import Blob, Folder
+from molmo_gguf.tensors import BLOCK_VALUES
+from molmo_gguf.write import destination
+from molmo_gguf.write.layout import Layout
+from molmo_gguf.write.staging import Staging, locked_staging
+from molmo_gguf.write.stream import stream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    out: Path
+    layouts: Sequence[Layout]
+    recipe: str  # whatever else decides the output's bytes
+    earlier: Callable[[], list[Path]]  # outputs under other names that these outdate, such as other splits
+    force: bool
+    remote: Folder | None  # the source, if it is being downloaded
+    space: int  # bytes of disk that the work needs
+    weights_id: Callable[[], str]
+    finish: Callable[[list[Path]], list[Path]]  # turns the streamed parts into the final ones
+
+
+def _blobs(layouts: Sequence[Layout]) -> set[Blob]:
+    return {
+        stored.blob for layout in layouts for planned, _ in layout.tensors for stored in planned.tensor.stored
+    }
+
+
+def _resume_key(layouts: Sequence[Layout], recipe: str) -> str:
+    """Equal for two runs only if they would write the same blocks in the same order."""
+    digest = hashlib.sha256(
+        ascii((recipe, BLOCK_VALUES, sorted({(b.name, b.version) for b in _blobs(layouts)}))).encode()
+    )
+    for layout in layouts:
+        digest.update(layout.header)
+        for planned, _ in layout.tensors:
+            if planned.importance is not None:
+                digest.update(planned.importance.tobytes())
+    return digest.hexdigest()
+
+
+def _fill(job: Job, staging: Staging, threads: int, progress: OnProgress) -> list[Path]:
+    weights_id = job.weights_id()
+    layouts = [layout.with_id(weights_id) for layout in job.layouts]
+    parts = [staging.part(number) for number in range(len(layouts))]
+    skip = staging.begin(_resume_key(layouts, job.recipe), [layout.size for layout in layouts])
+    cancel = job.remote.close if job.remote else lambda: None
+    try:
+        stream(list(zip(layouts, parts, strict=True)), threads, progress, skip, staging.record, cancel)
+    except InputError:
+        _check_unchanged(layouts)  # the likelier cause of values that make no sense
+        raise
+    _check_unchanged(layouts)
+    return job.finish(parts)
+
+
+def _check_unchanged(layouts: Sequence[Layout]) -> None:
+    for blob in _blobs(layouts):
+        blob.check_unchanged()
+
+
+def _already_written(job: Job, key: str) -> bool:
+    weights_id = job.weights_id()
+    return key == _resume_key([layout.with_id(weights_id) for layout in job.layouts], job.recipe)
+
+
+def write(job: Job, threads: int, progress: OnProgress) -> None:
+    """After Ctrl-C, or a failed download, the parts stay for the next run."""
+    finals = [layout.path for layout in job.layouts]
+    with locked_staging(job.out) as staging:
+        if staging.publishing() and _already_written(job, staging.finish_publishing()):
+            return
+        obsolete = [path for path in job.earlier() if path not in finals]
+        destination.check_replaceable([*finals, *obsolete], job.force)
+        destination.check_space(job.out, job.space - staging.bytes_held())
+        try:
+            parts = _fill(job, staging, threads, progress)
+            staging.publish(dict(zip(parts, finals, strict=True)), obsolete)
+        except BaseException as error:
+            resumable = isinstance(error, KeyboardInterrupt) or (job.remote and isinstance(error, WorkError))
+            if staging.publishing() or (resumable and staging.has_progress()):
+                log.info("The work so far is kept in %s; the same command resumes it.", staging.folder)
+            else:
+                staging.discard()
+            if isinstance(error, OSError):
+                fix = "Free some space and run again." if error.errno == errno.ENOSPC else "Nothing was lost."
+                raise WorkError(f"{job.out} could not be written: {error.strerror}. {fix}") from None
+            raise

@@ -1,0 +1,123 @@
+"""Where output lies until all of it is whole: a folder `OUT.gguf.partial` with a journal, under a lock."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from molmo_gguf.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_JOURNAL = "journal.json"
+
+
+class Staging:
+    def __init__(self, out: Path) -> None:
+        self.folder = out.with_name(f"{out.name}.partial")
+        self._key = ""
+
+    def part(self, number: int) -> Path:
+        return self.folder / f"{number}.part"
+
+    def _journal(self) -> dict[str, Any]:
+        try:
+            journal = json.loads((self.folder / _JOURNAL).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return journal if isinstance(journal, dict) else {}
+
+    def _write_journal(self, **entries: Any) -> None:
+        draft = self.folder / "journal.part"
+        draft.write_text(json.dumps({"key": self._key, **entries}), encoding="ascii")
+        draft.replace(self.folder / _JOURNAL)
+
+    def bytes_held(self) -> int:
+        """Disk space that an earlier run's parts take, and that this run will reuse or free."""
+        sizes = [part.stat() for part in self.folder.glob("*.part")]
+        return sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
+
+    def discard(self) -> None:
+        with suppress(OSError):  # first, so that no journal outlives a part that it vouches for
+            (self.folder / _JOURNAL).unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def begin(self, key: str, sizes: Sequence[int]) -> int:
+        """How many blocks an earlier run with the same key wrote. Anything else that it left is removed."""
+        self._key = key
+        journal = self._journal()
+        blocks = journal.get("blocks")
+        parts = [self.part(number) for number in range(len(sizes))]
+        whole = all(p.is_file() and p.stat().st_size == size for p, size in zip(parts, sizes, strict=True))
+        if journal.get("key") == key and type(blocks) is int and blocks > 0 and whole:
+            log.info("Resuming the conversion that was interrupted.")
+            return blocks
+        self.discard()
+        self.folder.mkdir()
+        return 0
+
+    def record(self, blocks: int) -> None:
+        self._write_journal(blocks=blocks)
+
+    def has_progress(self) -> bool:
+        return bool(self._journal().get("blocks"))
+
+    def publish(self, parts: Mapping[Path, Path], obsolete: Sequence[Path]) -> None:
+        """Give whole parts their final names, beside this folder, and remove the files that they outdate."""
+        renames = {part.name: final.name for part, final in parts.items()}
+        self._write_journal(renames=renames, obsolete=[path.name for path in obsolete])
+        self.finish_publishing()
+
+    def publishing(self) -> bool:
+        return isinstance(self._journal().get("renames"), dict)
+
+    def finish_publishing(self) -> str:
+        """Several renames are not one step, so the journal lets the next run complete them. Gives its key."""
+        journal, beside = self._journal(), self.folder.parent
+        renames = [(self.folder / Path(a).name, beside / Path(b).name) for a, b in journal["renames"].items()]
+        renames = [(part, final) for part, final in renames if part.exists()]
+        with ExitStack() as old_files:
+            # An open file is freed on closing, not inside the rename: that keeps the renames close together.
+            for _, final in renames:
+                if os.name == "posix":
+                    with suppress(OSError):
+                        old_files.enter_context(final.open("rb"))
+            for part, final in renames:
+                part.replace(final)
+        for name in journal.get("obsolete", []):
+            (beside / Path(name).name).unlink(missing_ok=True)
+        self.discard()
+        return str(journal.get("key"))
+
+
+@contextmanager
+def locked_staging(out: Path) -> Iterator[Staging]:
+    from filelock import FileLock, Timeout
+
+    staging = Staging(out)
+    path = out.with_name(f"{out.name}.lock")
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another conversion is writing {out}. Wait for it, or choose another name."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another place.") from None
+    try:
+        ours = staging.folder.is_dir() and all(
+            entry.name == _JOURNAL or entry.name.startswith("quantized") or entry.suffix == ".part"
+            for entry in staging.folder.iterdir()
+        )
+        if os.path.lexists(staging.folder) and not ours:
+            raise InputError(f"{staging.folder} is in the way and was not made by molmo-gguf. Move it.")
+        yield staging
+    finally:
+        with suppress(OSError):  # while it is held, so that nobody locks a file that is about to go
+            path.unlink()
+        lock.release()

@@ -1,0 +1,40 @@
+"""What pyproject.toml cannot say: the kernels and two top-level data folders ship inside the package."""
+
+import os
+from pathlib import Path
+
+from setuptools import Extension, find_namespace_packages, setup
+
+DATA = {f"molmo_gguf.{name}": name for name in ("tensor_maps", "patches")}
+
+NATIVE = Path("molmo_gguf/encode/native")
+KERNELS = Extension(
+    "molmo_gguf.encode._kernels",
+    sources=sorted(path.as_posix() for path in NATIVE.glob("*.cpp")),
+    depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
+    # A fused multiply-add rounds differently, and the output must be the same on every machine.
+    extra_compile_args=[]
+    if os.name == "nt"
+    else ["-std=c++14", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off"],
+    py_limited_api=True,  # it is loaded with ctypes and uses nothing of Python's
+    optional=True,  # NumPy does the same work without a compiler
+)
+
+setup(
+    ext_modules=[KERNELS],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    packages=[*find_namespace_packages(include=["molmo_gguf*"], exclude=["*.__pycache__"]), *DATA],
+    package_dir=DATA,
+    package_data={
+        "": [
+            "*.toml",
+            "spellings/*.toml",
+            "*.patch",
+            "*.jinja",
+            "*.json",
+            "*.safetensors",
+            "*.png",
+            "py.typed",
+        ]
+    },
+)
