@@ -1,0 +1,52 @@
+"""Image encoding in the patched llama.cpp, beside the same vision half in PyTorch."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from synthetic import checkpoint, molmo
+
+from benchmarking.conversions import Runs
+from benchmarking.timing import Bench, Cost
+from molmo_gguf import runtime
+from molmo_gguf.conversion import convert
+from molmo_gguf.gguf_file import mmproj_path
+
+# The sizes that four by three overlapping crops cover exactly. The whole image is the thirteenth crop.
+_SIZES = {"Molmo-7B-D": (1008, 784), "Molmo2-4B": (1176, 910)}
+_ENCODED = "encoding done in"
+
+
+def _llama_cpp(bench: Bench, model: Path, image: Path) -> Cost:
+    """Its own figure for the encoding, and its peak up to that moment, less the two files' weights."""
+    flags = ["-t", str(bench.threads), "-c", "2048", "-b", "2048", "-ub", "2048", "--jinja", "--no-warmup"]
+    files: list[str | Path] = ["-m", model, "--mmproj", mmproj_path(model), "--image", image]
+    cost, log = bench.run([runtime.program("llama-mtmd-cli"), *files, *flags, "-p", "What?"], _ENCODED)
+    if "fewer crops" in log:
+        raise SystemExit(f"llama.cpp did not encode every crop:\n{log}")
+    weights = model.stat().st_size + mmproj_path(model).stat().st_size
+    seconds = int(re.findall(rf"{_ENCODED} (\d+) ms", log)[0]) / 1000
+    return replace(cost, seconds=seconds, peak_bytes=cost.peak_bytes - weights)
+
+
+def _pytorch(bench: Bench, source: Path, image: Path, crops: int) -> Cost:
+    cost, output = bench.run([sys.executable, "-m", "benchmarking.pytorch_image", source, image, str(crops)])
+    return replace(cost, seconds=float(re.findall(r"took (\S+) s", output)[0]))
+
+
+def images(bench: Bench) -> Runs:
+    tiles = 1 if bench.small else 12
+    for name, (width, height) in _SIZES.items():
+        # One text layer and few tokens: the text model is loaded, but takes no part.
+        standin = molmo.PRESETS[name](layers=1, vocab=1024)
+        standin.files["preprocessor_config.json"] = {"max_crops": tiles}
+        with bench.folder("images") as folder:
+            source = checkpoint.write(standin, folder / "source")
+            convert(source, model := folder / "model.gguf", outtype="f16", threads=bench.threads)
+            noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+            Image.fromarray(noise).save(image := folder / "image.png")
+            yield f"{name} ours", _llama_cpp(bench, model, image)
+            yield f"{name} theirs", _pytorch(bench, source, image, tiles + 1)

@@ -1,0 +1,27 @@
+"""The command lines that are compared."""
+
+import sys
+from pathlib import Path
+
+from molmo_gguf import runtime
+
+Command = list[str | Path]
+
+# The converter knows tokenizers by their hash, and a stand-in's is new to it.
+_CONVERTER = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda self, _: "gpt-2" if "GPT2" in type(self).__name__ else "qwen2"
+convert_hf_to_gguf.main()
+"""
+
+
+def ours(*arguments: str | Path) -> Command:
+    return [sys.executable, "-m", "molmo_gguf", *arguments]
+
+
+def upstream_converter(source: Path, out: Path, outtype: str, *flags: str) -> Command:
+    start: Command = [sys.executable, "-B", "-c", _CONVERTER, runtime.source_dir()]
+    return [*start, source, "--outfile", out, "--outtype", outtype, *flags]
