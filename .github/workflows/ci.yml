@@ -1,0 +1,74 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: ${{ matrix.name }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - name: Linux, all tests
+            os: ubuntu-24.04
+            ffmpeg: sudo apt-get update && sudo apt-get install -y --no-install-recommends ffmpeg
+            tests: tests
+          - name: macOS, parity on Metal
+            os: macos-15
+            ffmpeg: brew install ffmpeg
+            tests: tests/test_parity.py
+    env:
+      MOLMO_GGUF_CACHE: /tmp/molmo-gguf-cache
+      # The cached build may be restored on a runner with another processor.
+      CMAKE_ARGS: -DGGML_NATIVE=OFF
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ${{ matrix.ffmpeg }}
+      - uses: actions/cache@v4
+        with:
+          path: ${{ env.MOLMO_GGUF_CACHE }}/runtime/builds
+          key: runtime-${{ matrix.os }}-${{ hashFiles('patches/*.patch', 'molmo_gguf/runtime/*.py') }}
+      - run: scripts/demo
+      - name: Check that llama.cpp will use Metal
+        if: runner.os == 'macOS'
+        run: |
+          "$(.venv/bin/molmo-gguf runtime path)/llama-server" --list-devices | grep -E '^ *(MTL|Metal)'
+      - run: scripts/test ${{ matrix.tests }}
+
+  convert:
+    name: Windows, conversion
+    runs-on: windows-2025
+    timeout-minutes: 20
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install ".[torch]" # MolmoE ships as a .bin file
+      - name: Convert and verify every golden checkpoint, outside the checkout
+        working-directory: ${{ runner.temp }}
+        run: |
+          for checkpoint in "$GITHUB_WORKSPACE"/tests/golden/molmo[12]/*/checkpoint; do
+            for type in f16 q8_0 q4_k_m; do
+              molmo-gguf convert "$checkpoint" out.gguf --outtype "$type" --force
+              molmo-gguf verify "$checkpoint" out.gguf
+            done
+          done

@@ -1,0 +1,35 @@
+"""The benchmark's inputs and report; its timings are not tested."""
+
+import pytest
+import support
+from benchmarking import report, sources
+from benchmarking.__main__ import _earlier, _publish
+from benchmarking.timing import Cost
+from synthetic import checkpoint
+
+from molmo_gguf.conversion import convert
+
+
+@pytest.mark.parametrize(("form", "scheme"), [(sources.as_fp8, "FP8"), (sources.as_convrot, "ConvRot")])
+def test_quantized_sources_are_recognised(form, scheme, tmp_path):
+    source = checkpoint.write(form(sources.narrow(1, 512)), tmp_path / "source")
+    assert scheme in " ".join(convert(source, tmp_path / "out.gguf", outtype="q8_0").notes)
+
+
+def test_targets_are_judged():
+    seconds = {"f16 ours": 10, "f16 theirs": 31, "q8_0 ours": 10, "q8_0 theirs": 59, "q8_0 verify": 21}
+    text = report.tables({name: Cost(value, value, 10**8) for name, value in seconds.items()})
+    assert "3x: met" in text and "6x: **missed**" in text and "512 MB: **missed**" in text
+
+
+def test_results_replace_only_their_section(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "draw", lambda *_: None)
+    before = (support.ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    (page := tmp_path / "performance.md").write_text(before, encoding="utf-8")
+    costs = {"cat": Cost(1234.5, 1, 1)}
+    _publish(costs, "here", tmp_path)
+    after = page.read_text(encoding="utf-8")
+    assert "1234.5 s" in after
+    assert after.partition("<!-- /benchmark -->")[2] == before.partition("<!-- /benchmark -->")[2] != ""
+    assert _earlier(tmp_path / "benchmark.json", "here") == costs
+    assert _earlier(tmp_path / "benchmark.json", "elsewhere") == {}

@@ -1,0 +1,161 @@
+"""Whole conversions from a hub: the same files as from a folder, through faults and interruptions."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import support
+from fake_hub import REPO
+
+from molmo_gguf.conversion import convert
+from molmo_gguf.errors import WorkError
+from molmo_gguf.gguf_file import mmproj_path, read_gguf
+from molmo_gguf.source.hub import streams
+
+FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
+FILES = {path.name: path.read_bytes() for path in support.checkpoint("qwen3").iterdir()}
+
+
+def tensors(out):
+    data = {path: path.read_bytes() for path in (out, mmproj_path(out))}
+    return {
+        name: data[path][tensor.offset : tensor.offset + tensor.nbytes]
+        for path in data
+        for name, tensor in read_gguf(path).tensors.items()
+    }
+
+
+@pytest.fixture
+def out(hub, tmp_path, monkeypatch):
+    # The golden's shards must not fit in what a stream remembers, as real ones do not.
+    monkeypatch.setattr(streams, "WINDOW", 1 << 18)
+    hub.push(FILES)
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out/model.gguf"
+
+
+def from_hub(out, **options):
+    return convert(REPO, out, outtype="f32", mmproj_type="f32", **options)
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_flaky_hub_gives_the_same_files_and_only_them(hub, out, converted, ignores_range, tmp_path):
+    hub.ignores_range = ignores_range
+    hub.api_faults.append(429)
+    hub.file_faults.extend([503, None, ("drop", 100), None, 429, None, "hang up", None, ("drop", 70_000)] * 2)
+    from_hub(out, threads=3)
+    assert tensors(out) == tensors(converted("qwen3"))
+    assert read_gguf(out).metadata["general.source.revision"] == hub.refs["main"]
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {out, mmproj_path(out)}
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_pytorch_file_is_kept_only_if_the_server_cannot_seek(hub, out, converted, ignores_range, hub_cache):
+    hub.push_folder(support.checkpoint("molmoe"))
+    hub.ignores_range = ignores_range
+    from_hub(out)
+    assert tensors(out) == tensors(converted("molmoe"))
+    assert any(hub_cache.rglob("pytorch_model.bin")) == ignores_range
+
+
+def test_a_dry_run_reads_headers_only(hub, out):
+    from_hub(out, dry_run=True)
+    assert [stop for name, _, stop in hub.downloads if name in (FIRST, SECOND)] == [streams.LEAST_REQUEST] * 2
+
+
+def interrupt(hub, out):
+    """The network fails for good in the second shard."""
+
+    def cut(progress):
+        hub.on_download = lambda name, start: ("drop", max(0, 500_000 - start)) if name == SECOND else None
+
+    with pytest.raises(WorkError, match="again to resume"):
+        from_hub(out, progress=cut, threads=1)
+    hub.on_download = lambda name, start: None
+    assert not out.exists()
+    assert not mmproj_path(out).exists()
+
+
+def resume(hub, out):
+    """The bytes that were in place at the start, and the shards read from then on."""
+    starts = []
+
+    def watch(progress):
+        if not starts:
+            starts.append(progress.done)
+            hub.downloads.clear()
+
+    from_hub(out, progress=watch)
+    assert set(out.parent.iterdir()) == {out, mmproj_path(out)}
+    return starts[0], {name for name, _, _ in hub.downloads}
+
+
+def test_the_same_command_resumes(hub, out, converted):
+    interrupt(hub, out)
+    done, shards = resume(hub, out)
+    assert done > len(FILES[FIRST])
+    assert shards == {SECOND}
+    assert tensors(out) == tensors(converted("qwen3"))
+
+
+def test_a_new_commit_starts_afresh(hub, out, tmp_path):
+    interrupt(hub, out)
+    folder = support.copy_checkpoint("qwen3", tmp_path / "newer")
+    for name in (FIRST, SECOND):
+        (folder / name).write_bytes(FILES[name][:-4] + bytes(4))
+    hub.push_folder(folder)
+    assert resume(hub, out)[0] == 0
+    convert(folder, tmp_path / "local.gguf", outtype="f32", mmproj_type="f32")
+    assert tensors(out) == tensors(tmp_path / "local.gguf")
+
+
+def test_a_mirror_that_moves_on_mid_run_leaves_no_output(hub, out):
+    def move_on(progress):
+        hub.ignores_commit = True
+        hub.push(FILES | {"README.md": b"newer"})
+
+    with pytest.raises(WorkError, match="no longer served"):
+        from_hub(out, progress=move_on)
+    assert not list(out.parent.glob("*.gguf"))
+
+
+@pytest.fixture
+def environment(hub, hub_cache):
+    own = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    return own | {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub_cache)}
+
+
+def test_the_command_line_follows_the_hubs_variables(hub, out, environment):
+    hub.gated = True
+    refused = support.cli("convert", REPO, out, env=environment)
+    assert (refused.returncode, "is gated" in refused.stderr) == (2, True)
+    offline = support.cli("convert", REPO, out, env=environment | {"HF_HUB_OFFLINE": "1"})
+    assert (offline.returncode, "HF_HUB_OFFLINE" in offline.stderr) == (2, True)
+    assert not list(out.parent.iterdir())
+    assert support.cli("convert", REPO, out, env=environment | {"HF_TOKEN": "hf_welcome"}).returncode == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+def test_ctrl_c_does_not_wait_for_a_stalled_download(hub, out, environment):
+    stalled, release = threading.Event(), threading.Event()
+
+    def stall(name, start):
+        if name == SECOND and start:
+            stalled.set()
+            release.wait()
+
+    hub.on_download = stall
+    command = [sys.executable, "-m", "molmo_gguf", "convert", REPO, out]
+    patient = environment | {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}
+    with subprocess.Popen(command, env=patient, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert stalled.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=20)[1]
+        finally:
+            release.set()
+            process.kill()
+    assert not out.exists()

@@ -1,0 +1,186 @@
+"""Reading files from a hub: the right bytes, few requests, bounded memory, whatever the server does."""
+
+import random
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from fake_hub import REPO, FakeHub
+
+from molmo_gguf.errors import WorkError
+from molmo_gguf.source.hub import HubFolder, retry, streams, transfer
+
+MB = 1 << 20
+DATA = random.Random(0).randbytes(24 * MB + 123)
+BLOCK = MB // 8
+OFFSETS = range(0, len(DATA), BLOCK)
+
+
+@pytest.fixture
+def blob(hub, monkeypatch):
+    monkeypatch.setattr(streams, "WINDOW", 2 * MB)
+    monkeypatch.setattr(transfer, "PIECES_AHEAD", 4)
+    hub.push({"weights": DATA})
+    with closing(HubFolder(REPO)) as folder:
+        yield folder.open("weights")
+
+
+def check(blob, offsets, threads=1, size=BLOCK):
+    def right(offset):
+        return blob.read(offset, min(size, len(DATA) - offset)) == DATA[offset : offset + size]
+
+    with ThreadPoolExecutor(threads) as pool:
+        assert all(pool.map(right, offsets))
+
+
+def shuffled(offsets):
+    return random.Random(1).sample(offsets, len(offsets))
+
+
+def test_a_header_costs_one_small_request(hub, blob):
+    assert blob.read(0, 64) + blob.read(64, 50_000) == DATA[:50_064]
+    assert hub.downloads == [("weights", 0, streams.LEAST_REQUEST)]
+    assert blob.seeks()
+
+
+def test_scattered_small_reads_leave_the_gaps(hub, blob):
+    check(blob, range(0, len(DATA), MB), size=4096)
+    assert hub.offered() <= 25 * streams.LEAST_REQUEST
+
+
+def test_blocks_nearly_in_order_download_each_byte_once_in_few_requests(hub, blob, tmp_path):
+    offsets = list(OFFSETS)
+    offsets[1:-1:4], offsets[3:-1:4] = offsets[3:-1:4], offsets[1:-1:4]
+    check(blob, offsets)
+    assert hub.offered() == len(DATA)
+    assert len(hub.downloads) == 4
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+@pytest.mark.parametrize("offsets", [OFFSETS, shuffled(OFFSETS)], ids=["in order", "shuffled"])
+def test_threads_get_the_right_bytes_in_bounded_memory(hub, blob, offsets, ignores_range):
+    hub.ignores_range = ignores_range
+    tracemalloc.start()
+    try:
+        check(blob, offsets, threads=4)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < len(DATA) * 0.7
+
+
+def test_a_read_larger_than_the_window(blob):
+    check(blob, [5, 7 * MB], size=9 * MB)
+
+
+def test_without_ranges_one_pass_is_one_download_and_no_disk(hub, blob, tmp_path):
+    hub.ignores_range = True
+    blob.read(0, 64)
+    assert not blob.seeks()
+    check(blob, OFFSETS[3::2])
+    assert len(hub.downloads) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_ranges_reading_backwards_is_not_quadratic(hub, blob, tmp_path, caplog):
+    hub.ignores_range = True
+    check(blob, OFFSETS[::-1])
+    assert len(hub.downloads) == 2
+    assert "ignores range requests" in caplog.text
+
+
+def test_without_ranges_and_without_room_the_error_names_the_folder(hub, blob, tmp_path):
+    hub.ignores_range = True
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    with pytest.raises(WorkError, match="MOLMO_GGUF_CACHE"):
+        check(blob, OFFSETS[::-1])
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_faults_are_outlasted(hub, blob, ignores_range):
+    hub.ignores_range = ignores_range
+    hub.file_faults.extend(
+        [429, ("drop", 1000), 500, "hang up", ("drop", 0), 503, ("drop", 300_001), 502, 408]
+    )
+    check(blob, OFFSETS, threads=3)
+    assert not hub.file_faults
+
+
+def test_a_download_that_always_drops_but_advances_finishes(hub, blob):
+    hub.on_download = lambda name, start: ("drop", MB + 1)
+    check(blob, OFFSETS)
+    assert len(hub.downloads) > 2 * len(retry.DELAYS)
+    assert hub.offered() == len(DATA)
+
+
+@pytest.mark.parametrize("fault", [503, "hang up", ("drop", 1000)])
+def test_a_download_that_never_advances_gives_up(hub, blob, fault):
+    hub.ignores_range = True
+    hub.on_download = lambda name, start: fault
+    with pytest.raises(WorkError, match=f"{REPO}/weights.*11 times.*again to resume"):
+        check(blob, OFFSETS[:4], threads=2)
+
+
+def test_waits_grow_and_obey_retry_after(hub, monkeypatch):
+    waits = []
+    hub.push({"weights": b"abc"})
+    monkeypatch.setattr(retry, "DELAYS", (0.0, 1.0, 2.0, 40.0))
+    with closing(HubFolder(REPO)) as folder:
+        monkeypatch.setattr(folder._stop, "wait", waits.append)
+        hub.retry_after = "7"
+        hub.file_faults.extend(["hang up", "hang up", 429, 429])
+        assert folder.open("weights").read(0, 3) == b"abc"
+    assert waits == [0.0, 1.0, 7.0, 40.0]
+
+
+def test_closing_ends_a_wait(hub):
+    hub.push({"weights": b"abc"})
+    hub.retry_after, asked = "300", threading.Event()
+    hub.on_download = lambda name, start: asked.set() or 429
+    folder = HubFolder(REPO)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(folder.open("weights").read, 0, 3)
+        asked.wait()
+        folder.close()
+        with pytest.raises(WorkError, match="stopped"):
+            read.result()
+
+
+def test_a_push_during_the_run_is_not_seen(hub, blob):
+    check(blob, OFFSETS[:1])
+    hub.push({"weights": DATA[::-1]})
+    check(blob, OFFSETS[1:9])
+
+
+@pytest.mark.parametrize("sign", ["commit", "etag", "size", "gone"])
+def test_a_mirror_that_swaps_the_file_is_caught(hub, blob, sign):
+    hub.ignores_commit, hub.names_commit = sign != "gone", sign == "commit"
+    if sign in ("etag", "gone"):
+        blob.read(0, 64)
+    hub.push({"weights": DATA[: -1 if sign == "size" else None][::-1]})
+    if sign == "gone":
+        del hub.commits[next(iter(hub.commits))]
+    with pytest.raises(WorkError, match="no longer served as it was at commit"):
+        blob.read(8 * MB, 64)
+
+
+def test_a_token_that_lapses_mid_run_can_be_resumed_from(hub, blob):
+    blob.read(0, 64)
+    hub.gated = True
+    with pytest.raises(WorkError, match="again to resume"):
+        blob.read(8 * MB, 64)
+
+
+def test_the_token_goes_to_the_hub_and_not_to_its_cdn_whose_refusal_passes(hub, blob, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_welcome")
+    hub.gated, hub.redirect_to = True, FakeHub()
+    try:
+        hub.redirect_to.commits = hub.commits
+        hub.redirect_to.file_faults.append(403)
+        check(blob, OFFSETS[5:9])
+        assert hub.redirect_to.tokens == {None}
+    finally:
+        hub.redirect_to.stop()

@@ -1,0 +1,29 @@
+import subprocess
+
+import pytest
+import support
+
+from molmo_gguf import convert, ensure_runtime
+from molmo_gguf.pocket import CHECKPOINT
+
+
+@pytest.fixture(scope="session")
+def built():
+    return ensure_runtime()
+
+
+@pytest.fixture(scope="session")
+def pocket(built, tmp_path_factory):
+    out = tmp_path_factory.mktemp("pocket") / "pocket.gguf"
+    convert(CHECKPOINT, out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """The golden video's frames, stored without loss."""
+    out = tmp_path_factory.mktemp("clip") / "a: clip.mkv"
+    frames = support.GOLDENS["qwen3"] / "images" / "frame_%d.png"
+    encode = ["-framerate", "2", "-i", frames, "-c:v", "ffv1", "-pix_fmt", "bgr0", f"file:{out}"]
+    subprocess.run(["ffmpeg", "-v", "error", *encode], check=True)
+    return out

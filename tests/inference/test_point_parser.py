@@ -1,0 +1,166 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from molmo_gguf.inference.points import Canvas, Point, parse_points
+from molmo_gguf.inference.prompts import pointing_prompt
+
+ONE = Canvas([(2000, 500)])
+THREE = Canvas([(100, 200), (1, 1), (3000, 1000)])
+CLIP = Canvas([(640, 480)], is_video=True, seconds=2.0)
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+WELL_FORMED = [
+    (ONE, ' <point x="12.5" y="40.0" alt="cup">cup</point>', [Point(250, 200, "cup", 1)], None),
+    (ONE, '<point x="0.0" y="100.0" alt="the "A" key">key</point>', [Point(0, 500, "key", 1)], None),
+    (ONE, '<point x="5" y="5" alt="a > b"/>', [Point(100, 25, "a > b", 1)], None),
+    (
+        ONE,
+        'Counting the <points x1="10.0" y1="20.5" x2="55.1" y2="18.0">cups</points> shows a total of 2.',
+        [Point(200, 102.5, "cups", 1), Point(1102, 90, "cups", 2)],
+        2,
+    ),
+    (
+        ONE,
+        'A <point x="1.0" y="2.0" alt="a">a</point> and a <point x="3.0" y="4.0" alt="b">b</point>.',
+        [Point(20, 10, "a", 1), Point(60, 20, "b", 2)],
+        None,
+    ),
+    (ONE, 'There are 1 <points alt="x" coords="1 1 062 400">cats</points>.', [Point(124, 200, "cats", 1)], 1),
+    (
+        ONE,
+        '<points coords="1 1 500 100">shows a total of 9</points>',
+        [Point(1000, 50, "shows a total of 9", 1)],
+        None,
+    ),
+    (
+        THREE,
+        '<points coords="1 1 100 100;3 2 010 010 3 1000 500">cups</points>',
+        [Point(10, 20, "cups", 1), Point(30, 10, "cups", 2, image=2), Point(3000, 500, "cups", 3, image=2)],
+        None,
+    ),
+    (
+        CLIP,
+        '<tracks coords="0.0 1 100 100 2 500 500\t0.5 2 525 500">balls</tracks>',
+        [
+            Point(64, 48, "balls", 1, 0, 0.0),
+            Point(320, 240, "balls", 2, 0, 0.0),
+            Point(336, 240, "balls", 2, 0, 0.5),
+        ],
+        None,
+    ),
+    (
+        ONE,
+        '{"thought": "go", "action": {"name": "click", "x": 50, "y": 10.5}}',
+        [Point(1000, 52.5, "click", 1)],
+        None,
+    ),
+    (ONE, " There are none.", [], 0),
+    (CLIP, "No tracks available.", [], 0),
+    (ONE, "7", [], 7),
+]
+
+MALFORMED = [
+    (ONE, "", "without pointing"),
+    (ONE, "The cat is at (10.5, 20.5).", "without pointing"),
+    (ONE, "There are 3 cats on the left, I think.", "without pointing"),
+    (ONE, '<point x="12.5" y="40.0" alt="cup">cu', "unfinished"),
+    (ONE, '<points coords="1 1 500 10', "unfinished"),
+    (ONE, '<points coords="1 1 500 100">cat</tracks>', "unfinished"),
+    (ONE, '<point x="12.5" alt="cup">cup</point>', "pairs"),
+    (ONE, '<points x1="1.0" y2="2.0">cup</points>', "pairs"),
+    (ONE, '<point x="1.0" x="2.0" y="3.0">cup</point>', "twice"),
+    (ONE, '<point x="nan" y="-4.0">cup</point>', "not a number"),
+    (ONE, '<point x="100.1" y="4.0">cup</point>', "outside"),
+    (ONE, '<points coords="1 1 500 1001">cat</points>', "outside"),
+    (ONE, '<points coords="1 1 500 100 2 300">cat</points>', "triples"),
+    (ONE, '<points coords="1 1 50 10">cat</points>', "triples"),
+    (ONE, '<points coords="2 1 500 100">cat</points>', "image 2 of 1"),
+    (ONE, '<points coords="0 1 500 100">cat</points>', "image 0 of 1"),
+    (ONE, '<points coords="1.5 1 500 100">cat</points>', "still image"),
+    (CLIP, '<points coords="9.0 1 500 100">cat</points>', "after the video's end"),
+    (THREE, '<point x="1.0" y="2.0">cup</point>', "which image"),
+    (ONE, '{"action": {"name": "click", "x": 50', "not valid JSON"),
+    (ONE, '{"action": {"name": "click", "x": NaN, "y": 1}}', "outside"),
+    (ONE, '{"action": {"name": "scroll", "delta_x": 0, "delta_y": 50}}', "no position"),
+]
+
+
+@pytest.mark.parametrize(("canvas", "text", "points", "count"), WELL_FORMED)
+def test_every_generations_format_gives_pixels(canvas, text, points, count):
+    found = parse_points(text, canvas)
+    assert (found.points, found.count, found.problems, found.text) == (points, count, [], text)
+
+
+@pytest.mark.parametrize(("canvas", "text", "problem"), MALFORMED)
+def test_a_malformed_answer_gives_a_problem_and_no_point(canvas, text, problem):
+    found = parse_points(text, canvas)
+    assert found.points == []
+    assert len(found.problems) == 1 and problem in found.problems[0]
+
+
+def test_good_points_outlive_a_bad_one_and_a_wrong_total():
+    found = parse_points('<points coords="1 1 500 100 2 1500 100">a</points><points coords="1 3', ONE)
+    assert (found.points, len(found.problems)) == ([Point(1000, 50, "a", 1)], 2)
+    found = parse_points('Counting the <points coords="1 1 500 100">a</points> shows a total of 2.', ONE)
+    assert (len(found.points), found.problems) == (1, ["the answer counts 2 but points at 1"])
+
+
+thousandths = st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 1000)), min_size=1, max_size=8)
+labels = st.text(st.characters(exclude_characters="<="), min_size=1).filter(lambda text: text == text.strip())
+
+
+def spellings(places, label):
+    triples = " ".join(f"{n} {x:03} {y:03}" for n, (x, y) in enumerate(places, 1))
+    pairs = " ".join(f'x{n}="{x / 10}" y{n}="{y / 10}"' for n, (x, y) in enumerate(places, 1))
+    return f'<points coords="1 {triples}">{label}</points>', f'<points {pairs} alt="{label}">{label}</points>'
+
+
+@seeded
+@given(thousandths, labels, st.integers(1, 20000), st.integers(1, 20000))
+def test_written_points_are_read_back(places, label, width, height):
+    for text in spellings(places, label):
+        found = parse_points(text, Canvas([(width, height)]))
+        assert not found.problems
+        assert [(point.id, point.label) for point in found.points] == [
+            (n + 1, label) for n in range(len(places))
+        ]
+        for point, (x, y) in zip(found.points, places, strict=True):
+            assert (point.x, point.y) == pytest.approx((x * width / 1000, y * height / 1000), abs=1e-3)
+
+
+@seeded
+@given(thousandths, st.floats(0, 1, exclude_max=True))
+def test_a_cut_answer_never_gives_a_point(places, share):
+    for text in spellings(places, "cat"):
+        found = parse_points(text[: int(len(text) * share)], ONE)
+        assert found.problems and not found.points
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.sampled_from(WELL_FORMED),
+    st.integers(0, 110),
+    st.integers(0, 4),
+    st.text('0159 .;"<>/=xy{}-e٣²\n', max_size=4),
+)
+def test_a_damaged_answer_never_raises_leaves_the_picture_or_passes_in_silence(case, at, removed, added):
+    canvas, text = case[:2]
+    found = parse_points(text[:at] + added + text[at + removed :], canvas)
+    assert found.points or found.problems or found.count is not None
+    for point in found.points:
+        width, height = canvas.sizes[point.image]
+        assert point.image >= 0 and 0 <= point.x <= width and 0 <= point.y <= height
+
+
+@pytest.mark.parametrize(
+    "text", ["Point to the cat.", "count the cats", "Track the ball", "Is it here?", "pointing: cat"]
+)
+def test_an_instruction_is_sent_as_written(text):
+    assert pointing_prompt(text) == text
+
+
+@pytest.mark.parametrize("text", ["the cat", "counter", "point guard", "tracks in the snow"])
+def test_the_name_of_a_thing_becomes_an_instruction(text):
+    assert pointing_prompt(text) == f"Point to {text}"

@@ -1,0 +1,147 @@
+"""Answers in llama.cpp's own programs. tests/test_parity.py has the still images."""
+
+import base64
+import re
+import time
+
+import pytest
+import support
+from newest.goldens import BOTH, MOLMO3, media, point_cases
+from patch import tools
+from patch.test_video import TINY, film
+
+from molmo_gguf import Model
+
+LIMIT = 2e-2
+FLAGS = (*support.PARITY_FLAGS, "-c", 2048, "-b", 1024, "-ub", 1024, "-np", 1)
+
+
+@pytest.fixture(scope="module", params=BOTH)
+def golden(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(golden, converted):
+    with support.server(converted(golden), *FLAGS) as server:
+        yield server
+
+
+def messages(question, files):
+    message = support.user_message(question, files)
+    for at, file in enumerate(files):
+        if file.suffix != ".png":
+            data = base64.b64encode(file.read_bytes()).decode()
+            message["content"][at] = {"type": "input_video", "input_video": {"data": data}}
+    return [message]
+
+
+def ask(server, question, files, **options):
+    """The whole reply, and the likeliest first tokens."""
+    body = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 20} | options
+    reply = server.request("/v1/chat/completions", body | {"messages": messages(question, files)})
+    best = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    return reply, {entry["id"]: entry["logprob"] for entry in best}
+
+
+def test_the_goldens_depend_on_the_image(golden, server):
+    case = support.case(golden, "tiny")
+    reply, logprobs = ask(server, case.question, support.case(golden, "strip").images)
+    assert reply["usage"]["prompt_tokens"] == case.n_tokens
+    assert support.logprob_error(logprobs, case.logits) > 25 * LIMIT
+
+
+def test_video(golden, server, tmp_path):
+    case = support.case(golden, "video")
+    reply, logprobs = ask(server, case.question, media(golden, case.entry, tmp_path), max_tokens=8)
+    greedy = case.arrays["greedy_per_run" if "greedy_per_run" in case.arrays else "greedy"]
+    assert reply["usage"]["prompt_tokens"] == case.n_tokens
+    assert support.logprob_error(logprobs, case.logits) < LIMIT
+    assert reply["choices"][0]["message"]["content"].strip() == tools.text_of(golden, greedy).strip()
+
+
+def test_an_answer_ends_where_a_point_would_begin(golden, server, tmp_path):
+    entry = point_cases(golden)["tiny"]
+    reply, _ = ask(server, entry["question"], media(golden, entry, tmp_path), max_tokens=20)
+    assert reply["choices"][0]["message"]["content"] == '<points coords="'
+    assert reply["choices"][0]["finish_reason"] == "stop"
+
+
+def test_no_bias_brings_out_the_other_grounding_tokens(golden, server):
+    subpatch, location = point_cases(golden)["tiny"]["tokens"][2:4]
+    body = {
+        "prompt": "a",
+        "n_predict": 4,
+        "logit_bias": [[subpatch, 90], [location, 90]],
+        "return_tokens": True,
+    }
+    tokens = server.request("/completion", body | {"seed": 1})["tokens"]
+    assert tokens and not {subpatch, location} & set(tokens)
+
+
+def test_the_cli_gives_the_greedy_tokens(golden, converted):
+    case = support.case(golden, "tiny")
+    done = tools.mtmd_cli(
+        converted(golden), "-c", 1024, "-n", 8, "--image", *case.images, "-p", case.question
+    )
+    assert done.stdout.strip() == tools.text_of(golden, case.arrays["greedy"]).strip(), done.stderr
+
+
+def test_ask_says_why_the_answer_stops(converted, caplog, tmp_path):
+    entry = point_cases(MOLMO3)["tiny"]
+    with Model(converted(MOLMO3)) as model:
+        assert model.ask(entry["question"], media(MOLMO3, entry, tmp_path)) == '<points coords="'
+    assert "Ask with `point`" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def molmo3(converted):
+    with support.server(converted(MOLMO3), *FLAGS, "--verbose") as server:
+        yield server
+
+
+def cached(reply):
+    return reply["timings"]["cache_n"]
+
+
+def test_the_prompt_cache_knows_an_image_by_what_precedes_it(molmo3):
+    case = support.case(MOLMO3, "two_images")
+    first, second = case.images
+    ask(molmo3, case.question, [second, first])
+    for earlier, reused in (([first, first], 400), (case.images, 900)):
+        _, logprobs = ask(molmo3, case.question, case.images)
+        assert support.logprob_error(logprobs, case.logits) < LIMIT
+        ask(molmo3, "Another question", earlier)
+        reply, logprobs = ask(molmo3, case.question, case.images)
+        assert cached(reply) > reused
+        assert support.logprob_error(logprobs, case.logits) < LIMIT
+
+
+def test_a_later_video_changes_an_image_even_if_it_is_cached(molmo3, tmp_path):
+    """transformers pads an image's pooling windows to a frame's size, and the padding counts."""
+    case = support.case(MOLMO3, "image_and_video")
+    ask(molmo3, case.question, case.images * 2)
+    reply, logprobs = ask(molmo3, case.question, media(MOLMO3, case.entry, tmp_path))
+    assert reply["usage"]["prompt_tokens"] == case.n_tokens
+    assert support.logprob_error(logprobs, case.logits) < LIMIT
+
+
+@pytest.mark.parametrize(
+    ("n_frames", "fps", "times"),
+    [  # from transformers' Molmo3VideoProcessor.sample_frames
+        (96, 30, "0.0 0.5 1.1 1.6 2.1 2.7"),
+        (9, 5, "0.0 0.6 1.2"),
+        (3, 1, "0.0 1.0 2.0"),
+        (5, 25, "0.0"),
+    ],
+)
+def test_molmo3_spreads_frames_from_the_first(n_frames, fps, times, molmo3, tmp_path):
+    start = len(molmo3.log())
+    video = film(tmp_path / "video.mkv", [TINY] * n_frames, fps)
+    molmo3.request("/v1/chat/completions/input_tokens", {"messages": messages("Which frames?", [video])})
+    for _ in range(600):  # a thread of the server writes the log, in its own time
+        log = molmo3.log()[start:]
+        if "Which frames?" in log.partition("lazy callback")[2]:
+            break
+        time.sleep(0.05)
+    assert re.findall(r"lazy callback returned text: +(\S+)", log) == times.split()

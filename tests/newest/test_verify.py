@@ -1,0 +1,51 @@
+"""`verify` and its reference passes."""
+
+import numpy as np
+import pytest
+import support
+from newest.goldens import BOTH, MOLMO_POINT
+from PIL import Image
+from verification import damage
+
+from molmo_gguf import convert, reference, verify
+from molmo_gguf.decode import decode
+from molmo_gguf.gguf_file import mmproj_path
+from molmo_gguf.source.loading import open_checkpoint
+from molmo_gguf.source.local import LocalFolder
+
+
+@pytest.mark.parametrize("golden", BOTH)
+@pytest.mark.parametrize("name", ["text_only", "two_images"])
+def test_the_reference_reproduces_the_original(golden, name):
+    case, checkpoint = support.case(golden, name), open_checkpoint(LocalFolder(support.checkpoint(golden)))
+    model = reference.load(checkpoint, decode(checkpoint).tensors)
+    prompt = model.prompt(model.texts(case.question, len(case.images)), [*map(Image.open, case.images)])
+    assert prompt.ids == case.arrays["input_ids"].tolist()
+    kept = case.logits > -1e4  # Ai2's code blanks the three grounding tokens
+    np.testing.assert_allclose(model.run(prompt).logits[0][kept], case.logits[kept], atol=1e-3)
+
+
+@pytest.mark.parametrize("golden", BOTH)
+def test_a_run_passes_and_a_damaged_head_does_not(golden, tmp_path):
+    source, out = support.checkpoint(golden), tmp_path / "m.gguf"
+    convert(source, out)
+    result = verify(source, out, images=support.case(golden, "tiny").images)
+    assert result.problems == []
+    assert [stage.stage for stage in result.cases[0].stages] == ["tokens", "image embeddings", "next tokens"]
+    assert any("pointing" in gap for gap in result.levels[-1].not_checked)
+
+    swapped = ("mm.point.patch_q.weight", "mm.point.patch_k.weight")
+    damage.swap(mmproj_path(out), swapped)
+    assert damage.places(verify(source, out)).keys() == set(swapped)
+
+
+def test_molmo_point_with_its_optional_pooling_layers(tmp_path):
+    folder, rng = support.copy_checkpoint(MOLMO_POINT, tmp_path / "model"), np.random.default_rng(0)
+    shapes = {"positional_embeddings.bias": (16, 128), "image_pooling_2d.wo.weight": (64, 64)}
+    shapes["image_pooling_2d.wo.bias"] = (64,)
+    more = {f"model.connector.{n}": 0.2 * rng.standard_normal(s, np.float32) for n, s in shapes.items()}
+    support.save_weights(folder, support.load_weights(folder) | more)
+    options = {"positional_embeddings": 16, "attention_pooling_out_layer": True}
+    support.edit_json(folder / "config.json", lambda config: config["adapter_config"].update(options))
+    convert(folder, tmp_path / "m.gguf", outtype="f32", mmproj_type="f32")
+    assert verify(folder, tmp_path / "m.gguf", images=support.case(MOLMO_POINT, "tiny").images).problems == []

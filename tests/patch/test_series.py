@@ -1,0 +1,95 @@
+"""The series as a person takes it upstream: `git am`, and llama.cpp's own converter."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import support
+from patch import tools
+
+from molmo_gguf import runtime
+from molmo_gguf.gguf_file import mmproj_path, read_gguf
+
+CONVERSIONS = [(golden, "f16") for golden in tools.GOLDENS] + [("7b-d", "q8_0"), ("qwen3", "f32")]
+
+# One process for all, as importing takes longer than converting.
+DRIVER = """
+import sys
+import convert_hf_to_gguf
+for job in sys.argv[1:]:
+    sys.argv[1:] = job.split("\\n")
+    convert_hf_to_gguf.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    tree = runtime.unpack_pristine(tmp_path_factory.mktemp("series") / "llama.cpp")
+    touched = {
+        path
+        for patch in runtime.patch_files()
+        for path in re.findall(r"^--- a/(\S+)", patch.read_text(encoding="ascii"), re.MULTILINE)
+        if (tree / path).exists()
+    }
+    git = [
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "commit.gpgsign=false",
+    ]
+    for command in (
+        ["init", "-q"],
+        ["add", "--force", *touched],  # hashing the rest of llama.cpp would take seconds
+        ["commit", "-qm", "pinned"],
+        ["am", "-q", "--whitespace=error", *runtime.patch_files()],
+    ):
+        subprocess.run([*git, *command], cwd=tree, check=True)
+    return tree
+
+
+@pytest.mark.parametrize("name", ["Molmo", "Molmo2", "MolmoWeb"])
+def test_the_series_applies_and_has_our_templates(name, tree):
+    ours = support.ROOT / f"molmo_gguf/templates/{name.lower()}.jinja"
+    assert (tree / f"models/templates/allenai-{name}.jinja").read_bytes() == ours.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def upstream(tree):
+    jobs = []
+    for golden, outtype in CONVERSIONS:
+        model = tree.parent / f"{golden}-{outtype}.gguf"
+        common = f"{support.checkpoint(golden)}\n--outtype\n{outtype}\n--outfile\n"
+        jobs += [f"{common}{model}", f"{common}{mmproj_path(model)}\n--mmproj"]
+    command = [sys.executable, "-B", "-c", DRIVER, *jobs]
+    done = subprocess.run(command, cwd=tree, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return tree.parent
+
+
+def contents(path):
+    return {
+        name: (tensor.qtype, tensor.shape, hash(tensor.blob.read(tensor.offset, tensor.nbytes)))
+        for name, tensor in read_gguf(path).tensors.items()
+    }
+
+
+@pytest.mark.parametrize(("golden", "outtype"), CONVERSIONS)
+def test_both_converters_write_the_same(golden, outtype, upstream, converted):
+    theirs, ours = upstream / f"{golden}-{outtype}.gguf", converted(golden, outtype, outtype)
+    assert contents(theirs) == contents(ours)
+    assert contents(mmproj_path(theirs)) == contents(mmproj_path(ours))
+
+    their_keys, our_keys = (read_gguf(mmproj_path(path)).metadata for path in (theirs, ours))
+    their_keys, our_keys = their_keys | read_gguf(theirs).metadata, our_keys | read_gguf(ours).metadata
+    vocabulary = [f"tokenizer.ggml.{key}" for key in ("pre", "merges", "bos_token_id", "add_bos_token")]
+    prefixes = ("clip.", our_keys["general.architecture"] + ".", "tokenizer.chat_template", *vocabulary)
+    needed = {key: value for key, value in their_keys.items() if key.startswith(prefixes)}
+    our_keys = {
+        "olmo2.rope.scaling.yarn_beta_fast": 32,
+        "olmo2.rope.scaling.yarn_beta_slow": 1,
+    } | our_keys  # defaults
+    assert needed == {key: our_keys.get(key) for key in needed}

@@ -1,0 +1,152 @@
+"""Helpers that several test modules share."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, for safetensors)
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from molmo_gguf import runtime
+from molmo_gguf.gguf_file import mmproj_path
+
+ROOT = Path(__file__).resolve().parent.parent
+GOLDENS = {
+    path.name: path for path in sorted((ROOT / "tests/golden").glob("*/*")) if (path / "cases.json").exists()
+}
+PARITY_FLAGS = ("-c", 8192, "-b", 4096, "-ub", 4096, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
+
+
+def checkpoint(golden):
+    return GOLDENS[golden] / "checkpoint"
+
+
+def copy_checkpoint(golden, folder):
+    return Path(shutil.copytree(checkpoint(golden), folder))
+
+
+def shared(relative):
+    """A file of reference material that is kept outside the repository."""
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"needs {relative}, which is not part of the repository")
+    return path
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def edit_json(path, change=None, **values):
+    """Set top-level `values`, and let `change` edit the document in place."""
+    document = (read_json(path) if path.exists() else {}) | values
+    if change:
+        change(document)
+    path.write_text(json.dumps(document), encoding="utf-8")
+
+
+def load_weights(folder):
+    return {
+        name: value
+        for file in sorted(folder.glob("model*.safetensors"))
+        for name, value in load_file(file).items()
+    }
+
+
+def save_weights(folder, weights):
+    """Replace a folder's weights by one model.safetensors."""
+    for file in [*folder.glob("model*.safetensors*"), *folder.glob("pytorch_model*")]:
+        file.unlink()
+    save_file(
+        {name: np.ascontiguousarray(value) for name, value in weights.items()}, folder / "model.safetensors"
+    )
+
+
+def output_bytes(model):
+    return model.read_bytes(), mmproj_path(model).read_bytes()
+
+
+def cli(*args, **options):
+    """Run molmo-gguf as a user would."""
+    command = [sys.executable, "-m", "molmo_gguf", *map(str, args)]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+@dataclass(frozen=True)
+class Case:
+    golden: str
+    name: str
+    question: str
+    images: list
+    n_tokens: int
+    entry: dict
+
+    @property
+    def arrays(self):
+        return np.load(GOLDENS[self.golden] / self.entry["file"])
+
+    @property
+    def logits(self):
+        """Under the mask that llama.cpp has, which spans one image."""
+        return self.arrays["logits_per_run" if "logits_per_run" in self.arrays else "logits"]
+
+    def __str__(self):
+        return f"{self.golden}-{self.name}"
+
+
+def cases(golden):
+    folder = GOLDENS[golden]
+    return [
+        Case(golden, e["name"], e["question"], [folder / i for i in e.get("images", [])], e["n_tokens"], e)
+        for e in read_json(folder / "cases.json")
+    ]
+
+
+def case(golden, name):
+    return next(case for case in cases(golden) if case.name == name)
+
+
+def server(model, *flags, executable=None, env=None):
+    """llama-server on a model and its mmproj, if it has one. Without `flags` it takes PARITY_FLAGS."""
+    runtime.ensure()
+    mmproj = ("--mmproj", mmproj_path(model)) if mmproj_path(model).exists() else ()
+    return runtime.Server("-m", model, *mmproj, *(flags or PARITY_FLAGS), executable=executable, env=env)
+
+
+def stock(program):
+    """A program of an unpatched llama.cpp. scripts/test installs conda-forge's where it has micromamba."""
+    if not os.environ.get("STOCK_LLAMA_CPP"):
+        pytest.skip("set STOCK_LLAMA_CPP to a folder with an unpatched llama-server")
+    return Path(os.environ["STOCK_LLAMA_CPP"]) / program
+
+
+def user_message(question, images=()):
+    urls = [
+        "data:image/png;base64," + base64.b64encode(Path(image).read_bytes()).decode() for image in images
+    ]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
+
+
+def first_token(server, question, images=(), top=20):
+    """The prompt's length, and the likeliest first tokens' log-probabilities by id."""
+    body = {"max_tokens": 1, "temperature": 0, "cache_prompt": False, "logprobs": True, "top_logprobs": top}
+    answer = server.request("/v1/chat/completions", body | {"messages": [user_message(question, images)]})
+    best = answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    return answer["usage"]["prompt_tokens"], {entry["id"]: entry["logprob"] for entry in best}
+
+
+def logprob_error(logprobs, logits):
+    """The largest distance of `first_token`'s values from the log-softmax of `logits`."""
+    logits = np.asarray(logits, np.float64)
+    expected = logits - np.logaddexp.reduce(logits)
+    return max(abs(value - expected[token]) for token, value in logprobs.items())
