@@ -105,8 +105,8 @@ class _Cursor:
             return
         if end > self.blob.size:
             raise TruncatedError(f"{self.blob.label} is truncated: its header runs past the end of the file.")
-        if end > limits.TEXT_BYTES:
-            raise ValueError(f"its header is past the limit of {limits.TEXT_BYTES:,} bytes")
+        if end > limits.TOKENIZER_BYTES:
+            raise ValueError(f"its header is past the limit of {limits.TOKENIZER_BYTES:,} bytes")
         self.data += self.blob.read(len(self.data), min(end + (1 << 20), self.blob.size) - len(self.data))
 
     def take(self, count: int) -> bytearray:

@@ -50,11 +50,8 @@ def describe(inputs: Inputs) -> Model:
 
     vocabulary = decoder.vocabulary(inputs)
     # <POINT_n> only spells out a choice of the heads; the model has no row for it.
-    vocabulary.ids = {
-        token: n
-        for token, n in vocabulary.ids.items()
-        if n < decoder.vocab or not token.startswith("<POINT_")
-    }
+    for token in [t for t, n in vocabulary.ids.items() if n >= decoder.vocab and t.startswith("<POINT_")]:
+        del vocabulary.ids[token]
     roles = {role: (f"{role}_token_id", None) for role in ("patch", "subpatch", "location")}
     tokens = grounding.token_ids(config, decoder, **roles)
     template = molmo_template("molmo2", find_template(inputs.folder), inputs.chat_template)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from molmo_gguf.errors import InputError
+from molmo_gguf.source import limits
 from molmo_gguf.source.files import Folder
 from molmo_gguf.source.jsonio import read_json, read_small, read_text
 
@@ -16,7 +17,7 @@ _TEXT_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_
 def source_tokenizer(folder: Folder) -> Tokenizer:
     try:
         if "tokenizer.json" in folder.names():
-            tokenizer = Tokenizer.from_str(read_text(folder.open("tokenizer.json")))
+            tokenizer = Tokenizer.from_str(read_text(folder.open("tokenizer.json"), limits.TOKENIZER_BYTES))
         else:
             tokenizer = _from_parts(folder)
     except Exception as error:  # the library raises nothing narrower

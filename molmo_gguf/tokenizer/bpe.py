@@ -2,14 +2,18 @@
 
 import logging
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
 
 from molmo_gguf.errors import InputError
 from molmo_gguf.source.config import Config
 from molmo_gguf.source.files import Folder
 from molmo_gguf.source.jsonio import read_text
+from molmo_gguf.source.jsonstream import Tables, read_json_with_tables
+from molmo_gguf.strings import PackedStrings
 from molmo_gguf.tokenizer import pretokenizer
 from molmo_gguf.tokenizer.pretokenizer import steps
 from molmo_gguf.tokenizer.vocabulary import Vocabulary
@@ -17,34 +21,55 @@ from molmo_gguf.tokenizer.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_LINE = re.compile(r"[^\n]+")
+_LARGEST_ID = 2**31 - 1
 
 
 def _ids(vocab: Any, label: str) -> dict[str, int]:
-    if not isinstance(vocab, dict) or set(map(type, vocab.values())) != {int} or min(vocab.values()) < 0:
+    numbers = vocab.values() if isinstance(vocab, dict) else ()
+    if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) > _LARGEST_ID:
         raise InputError(f"{label}: the vocabulary must map tokens to ids. Download it again.")
-    if len(set(vocab.values())) != len(vocab):
+    if not np.diff(np.sort(np.fromiter(numbers, np.int32))).all():
         raise InputError(f"{label} gives one id to two tokens. Download it again.")
-    return dict(vocab)
+    ids: dict[str, int] = vocab
+    return ids
 
 
-def _merges(merges: Any, label: str) -> list[str]:
+def _joined(merges: Iterable[Any]) -> Iterator[str]:
+    for merge in merges:
+        joined = merge if type(merge) is str else " ".join(merge)
+        if " " not in joined:
+            raise TypeError(merge)
+        yield joined
+
+
+def _merges(merges: Any, label: str) -> PackedStrings:
     try:
-        joined = [merge if type(merge) is str else " ".join(merge) for merge in merges]
+        return (
+            merges if type(merges) is PackedStrings else PackedStrings(_joined(merges), f"{label}: a merge")
+        )
     except TypeError:
-        joined = [""]
-    if not all(" " in merge for merge in joined):
-        raise InputError(f"{label}: each merge must be a pair of tokens. Download it again.")
-    return joined
+        raise InputError(f"{label}: each merge must be a pair of tokens. Download it again.") from None
 
 
-def _byte_level(pre: str, merges: list[str], nfc: bool, label: str) -> dict[str, Any]:
+def read_tokenizer_json(folder: Folder) -> Config:
+    label = f"{folder.label}/tokenizer.json"
+    tables: Tables = {
+        ("added_tokens",): list,
+        ("model", "vocab"): list,
+        ("model", "merges"): lambda merges: _merges(merges, label),
+    }
+    return Config(read_json_with_tables(folder, "tokenizer.json", tables), label)
+
+
+def _byte_level(pre: str, merges: PackedStrings, nfc: bool, label: str) -> dict[str, Any]:
     if not merges:
         raise InputError(f"{label} has no merges, and llama.cpp needs them. Download it again.")
     # llama.cpp's converter records NFC too, though its BPE tokenizer does not apply it.
     return {"model": "gpt2", "pre": pre, "merges": merges} | ({"normalizer.nfc": True} if nfc else {})
 
 
-def _like_sentencepiece(file: Config, ids: dict[str, int], merges: list[str]) -> Vocabulary:
+def _like_sentencepiece(file: Config, ids: dict[str, int], merges: PackedStrings) -> Vocabulary:
     """A SentencePiece model that transformers has rewritten. llama.cpp merges by score, so rank is one."""
     parts = steps(file.get("normalizer")) + steps(file.get("pre_tokenizer"))
     prefix = any(
@@ -92,9 +117,10 @@ def from_tokenizer_json(file: Config) -> Vocabulary:
 
 
 def from_vocab_and_merges(folder: Folder, config: Config, usual_pre: str) -> Vocabulary:
-    vocab, blob = Config.read(folder, "vocab.json"), folder.open("merges.txt")
-    lines = [line for line in read_text(blob).split("\n") if line]
-    merges = _merges(lines[1:] if lines and lines[0].startswith("#version") else lines, blob.label)
+    label, blob = f"{folder.label}/vocab.json", folder.open("merges.txt")
+    lines = enumerate(line[0] for line in _LINE.finditer(read_text(blob)))
+    merges = _merges((line for n, line in lines if n or not line.startswith("#version")), blob.label)
+    ids = _ids(read_json_with_tables(folder, "vocab.json", {(): list}), label)
     pre = pretokenizer.from_class(config, usual_pre)
     nfc = pre.startswith("qwen") or (pre == "olmo" and "GPT2" not in str(config.get("tokenizer_class")))
-    return Vocabulary(vocab.file, _ids(vocab.values, vocab.file), _byte_level(pre, merges, nfc, blob.label))
+    return Vocabulary(label, ids, _byte_level(pre, merges, nfc, blob.label))

@@ -65,11 +65,12 @@ def load_vocabulary(folder: Folder, usual_pre: str, outline: bool = False) -> Vo
     if outline:
         file, vocabulary = Config({}, config.file), Vocabulary(config.file, {}, {}, outline=True)
     else:
-        file = Config.read(folder, "tokenizer.json")
+        file = bpe.read_tokenizer_json(folder)
         vocabulary = _base(folder, file, config, usual_pre)
     ids, types = vocabulary.ids, vocabulary.types
-    special, taken = _special_names(config, roles), set(ids.values())
-    for label, number, token in _added(folder, file, config):
+    special, added = _special_names(config, roles), list(_added(folder, file, config))
+    taken = {number for _, number, _ in added if type(number) is int}.intersection(ids.values())
+    for label, number, token in added:
         text = _content(token)
         if not text or type(number) is not int or number < 0:
             raise InputError(f"{label}: the added token {str(token)[:80]} lacks its text or its id.")

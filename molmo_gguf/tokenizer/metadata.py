@@ -11,6 +11,7 @@ from molmo_gguf.errors import InputError, some
 from molmo_gguf.source import limits
 from molmo_gguf.source.checkpoint import Checkpoint
 from molmo_gguf.source.config import Config
+from molmo_gguf.strings import PackedStrings
 from molmo_gguf.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,23 @@ def _check_beyond(vocabulary: Vocabulary, size: int, elsewhere: Collection[str])
 
 
 def _token_lists(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
-    by_id = {number: text for text, number in vocabulary.ids.items()}
-    tokens = [by_id.get(number) or f"[PAD{number}]" for number in range(size)]
-    types = np.full(size, TokenType.NORMAL, np.int32)
-    types[[number for number in range(size) if number not in by_id]] = TokenType.UNUSED
+    tokens = [""] * size
+    for text, number in vocabulary.ids.items():
+        if number < size:
+            tokens[number] = text
+    types = np.where(np.fromiter(map(bool, tokens), bool), TokenType.NORMAL, TokenType.UNUSED).astype(
+        np.int32
+    )
     for number, kind in vocabulary.types.items():
         if number < size:
             types[number] = kind
             if kind == TokenType.USER_DEFINED and vocabulary.scores:
                 tokens[number] = tokens[number].replace("\u2581", " ")  # llama.cpp matches it in raw text
-    lists: dict[str, Any] = {"tokens": tokens, "token_type": types}
+    named = (text or f"[PAD{number}]" for number, text in enumerate(tokens))
+    lists: dict[str, Any] = {
+        "tokens": PackedStrings(named, f"{vocabulary.label}: a token"),
+        "token_type": types,
+    }
     if vocabulary.scores:
         lists["scores"] = np.array([vocabulary.scores.get(n, -1000.0) for n in range(size)], np.float32)
     return lists

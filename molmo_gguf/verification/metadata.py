@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from molmo_gguf.strings import PackedStrings
 from molmo_gguf.verification.results import Problem
 
 # These describe the file and its origin, and do not change what the model computes.
@@ -34,6 +35,8 @@ def _as_stored(value: Any) -> Any:
     """As it reads back from a GGUF, where a Python float has become a float32."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, PackedStrings):
+        return list(value)
     if isinstance(value, list | tuple):
         return [_as_stored(item) for item in value] if value and isinstance(value[0], float) else list(value)
     return float(np.float32(value)) if isinstance(value, float) else value

@@ -9,13 +9,10 @@ LAYERS, VOCAB = 36, 151936
 
 
 def narrow(layers: int, vocab: int) -> Standin:
-    """Qwen3-VL-4B at a tenth of its width, where ten times the layers or the vocabulary is still small.
-
-    A vocabulary beyond Qwen's is padded: the embeddings and the GGUF's token list grow, not the tokenizer.
-    """
-    standin = qwen.qwen3vl(layers=layers, vocab=min(vocab, VOCAB))
+    """Qwen3-VL-4B at a tenth of its width, where ten times the layers or the vocabulary is still small."""
+    standin = qwen.qwen3vl(layers=layers, vocab=vocab)
     config = standin.config
-    config["text_config"] |= {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": vocab}
+    config["text_config"] |= {"hidden_size": 256, "intermediate_size": 1024}
     config["text_config"] |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     config["vision_config"] |= {"hidden_size": 128, "intermediate_size": 512, "out_hidden_size": 256}
     return replace(standin, shapes=qwen.shapes_of(config))

@@ -15,8 +15,11 @@ _SPLITS = (
 
 def tokenizer_files(words: int, special: Mapping[str, int], **roles: str) -> dict[str, Any]:
     """`words` ordinary tokens, then the `special` ones at their ids. `roles` go to tokenizer_config.json."""
-    runs = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(2))
-    longer = ["".join(run) for run in itertools.islice(itertools.chain.from_iterable(runs), words - 256)]
+    runs = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
+    space = bytes_to_unicode()[ord(" ")]  # as in most real tokens; it takes more memory than ASCII
+    longer = [
+        space + "".join(run) for run in itertools.islice(itertools.chain.from_iterable(runs), words - 256)
+    ]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     split = {"type": "Split", "pattern": {"Regex": _SPLITS}, "behavior": "Isolated", "invert": False}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}

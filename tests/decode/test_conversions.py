@@ -120,6 +120,6 @@ def test_an_adapter_brings_its_own_tokens(tmp_path):
     with open_inputs(base, lora=adapter) as inputs:
         translation = translate(inputs)
     assert not translation.problems
-    assert translation.model.text.metadata["tokenizer.ggml.tokens"][1000:] == ["<cell>"]
+    assert list(translation.model.text.metadata["tokenizer.ggml.tokens"])[1000:] == ["<cell>"]
     shapes = {target.name: target.tensor.shape for target in translation.text}
     assert shapes["token_embd.weight"] == shapes["output.weight"] == table.shape
