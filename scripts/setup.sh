@@ -23,6 +23,8 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
         fail "Python could not make a virtual environment. On Debian or Ubuntu: sudo apt install python3-venv"
 fi
 export PATH="$PWD/.venv/bin:$PATH"
+# Modules are compiled on first use, not all of them by pip. That pays only if Python may keep the result.
+unset PYTHONDONTWRITEBYTECODE
 
 pip_install() {
     echo "Installing ${*: -1}" >&2
