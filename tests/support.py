@@ -4,8 +4,11 @@ import base64
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from safetensors.numpy import load_file, save_file
 
 from molmo_gguf import runtime
 from molmo_gguf.gguf_file import mmproj_path
+from molmo_gguf.runtime.process import supervised
+from molmo_gguf.runtime.server import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDENS = {
@@ -120,6 +125,24 @@ def server(model, *flags, executable=None, env=None):
     runtime.ensure()
     mmproj = ("--mmproj", mmproj_path(model)) if mmproj_path(model).exists() else ()
     return runtime.Server("-m", model, *mmproj, *(flags or PARITY_FLAGS), executable=executable, env=env)
+
+
+@contextmanager
+def rpc_worker():
+    """The address of a ggml-rpc-server on loopback. llama.cpp offloads to it as to a GPU."""
+    port = free_port()
+    command = [runtime.ensure() / "ggml-rpc-server", "-H", "127.0.0.1", "-p", str(port), "-t", "1"]
+    with supervised(command, subprocess.DEVNULL):
+        _wait_for(port)
+        yield f"127.0.0.1:{port}"
+
+
+def _wait_for(port):
+    for _ in range(300):
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.1)
+    pytest.fail("the worker never listened")
 
 
 def stock(program):

@@ -82,6 +82,8 @@ def start_probe(
     """A server that adds no rounding of its own: an F32 cache, plain attention, one batch for a prompt."""
     arguments: list[str | int | Path] = ["-m", model, "-c", context, "-b", context, "-ub", context, "-np", 1]
     arguments += ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--cache-ram", 0, "--no-warmup"]
+    # The limits allow for the CPU's rounding. A GPU may multiply even F32 weights at half precision.
+    arguments += ["--device", "none", "--no-mmproj-offload"]
     arguments += ["--mmproj", mmproj, "--mtmd-batch-max-tokens", 1] if mmproj else []
     arguments += ["-t", threads] if threads else []
     with tempfile.TemporaryDirectory(prefix="molmo-gguf-") as scratch:

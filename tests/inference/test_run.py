@@ -1,11 +1,8 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,8 +11,6 @@ from inference.answers import EXACT, GOLDEN_TOKENS, golden_answer
 
 from molmo_gguf import convert, runtime
 from molmo_gguf.gguf_file import mmproj_path
-from molmo_gguf.runtime.process import supervised
-from molmo_gguf.runtime.server import free_port
 
 pytestmark = pytest.mark.usefixtures("built")
 
@@ -25,14 +20,6 @@ def run_case(model, case, *options, flags=()):
     return support.cli(
         "run", model, "-p", case.question, *images, "-n", GOLDEN_TOKENS, *options, "--", *EXACT, *flags
     )
-
-
-def wait_for(port):
-    for _ in range(300):
-        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-            return
-        time.sleep(0.1)
-    pytest.fail("the worker never listened")
 
 
 def start(*args, **options):
@@ -100,22 +87,17 @@ def test_a_split_model_over_two_rpc_workers_gives_the_same_answer(tmp_path):
     case, model = support.case("qwen3", "tiny"), tmp_path / "model.gguf"
     made = convert(support.checkpoint("qwen3"), model, outtype="f32", mmproj_type="f32", split_max_size="1M")
     assert len(made.text) > 1
-    ports, log = (free_port(), free_port()), tmp_path / "log"
-    workers = [
-        [runtime.program("ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port), "-t", "1"] for port in ports
-    ]
-    addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
-    with supervised(workers[0], subprocess.DEVNULL), supervised(workers[1], subprocess.DEVNULL):
-        for port in ports:
-            wait_for(port)
+    log = tmp_path / "log"
+    with support.rpc_worker() as first, support.rpc_worker() as second:
+        addresses = f"{first},{second}"
         result = run_case(model, case, "--rpc", addresses, flags=("--log-file", log, "-lv", 4))
     assert (result.returncode, result.stdout) == (0, golden_answer(case) + "\n")
     held = [line for line in log.read_text(errors="replace").splitlines() if "model buffer size" in line]
-    assert all(any(f":{port}]" in line and "0.00 MiB" not in line for line in held) for port in ports)
+    assert all(any(f"{at}]" in line and "0.00 MiB" not in line for line in held) for at in (first, second))
 
     for command in (("run", model, "-p", "Hi"), ("serve", model, "--port", 0)):
         result = support.cli(*command, "--rpc", addresses)
-        assert result.returncode == 2 and f"No RPC worker answers at 127.0.0.1:{ports[0]}" in result.stderr
+        assert result.returncode == 2 and f"No RPC worker answers at {first}" in result.stderr
 
 
 def test_a_llama_cpp_without_the_projector_is_named_as_unpatched(converted, tmp_path):

@@ -11,11 +11,12 @@ from decode import overlays
 from PIL import Image
 from verification import damage
 
-from molmo_gguf import pocket
+from molmo_gguf import pocket, runtime
 from molmo_gguf.conversion import convert
 from molmo_gguf.gguf_file import mmproj_path
 from molmo_gguf.mapping import maps
 from molmo_gguf.verification import verify
+from molmo_gguf.verification.probe import start_probe
 
 SOURCE = support.checkpoint("qwen3")
 PICTURE = {"images": [support.GOLDENS["qwen3"] / "images/tiny.png"]}
@@ -52,6 +53,20 @@ def test_built_in_cases_meet_parity_in_f32(converted):
     for case in result.cases:
         assert case.largest_logprob_error < (2e-2 if case.images else 1e-3)
         assert case.kl_divergence < 1e-4 and case.same_top_token == 1
+
+
+def test_llama_cpp_stays_on_the_cpu_beside_an_accelerator(converted, monkeypatch):
+    def on_the_worker(server):
+        return [line for line in server.log().splitlines() if "RPC0" in line and "buffer size" in line]
+
+    model = converted("qwen3")
+    with support.rpc_worker() as address:
+        monkeypatch.setenv("LLAMA_ARG_RPC", address)
+        monkeypatch.setenv("LLAMA_ARG_LOG_VERBOSITY", "4")
+        with support.server(model) as server:
+            assert on_the_worker(server)
+        with start_probe(runtime.program("llama-server"), model, mmproj_path(model), 2048, 1) as probe:
+            assert on_the_worker(probe.server) == []
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
