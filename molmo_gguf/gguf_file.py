@@ -182,7 +182,7 @@ def _parse(cursor: _Cursor) -> GGUFFile:
 
 def _read_one(path: Path) -> GGUFFile:
     blob = LocalBlob(path)
-    check_downloaded(blob, blob.read(0, min(blob.size, 64)))
+    check_downloaded(blob, blob.head(64))
     cursor = _Cursor(blob)
     if cursor.take(4) != MAGIC:
         raise InputError(f"{path} is not a GGUF file. Make one with `molmo-gguf convert`.")

@@ -53,6 +53,11 @@ def default_threads() -> int:
     return min(cores(), _MOST_THREADS)
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and threads < 1:
+        raise InputError(f"--threads is {threads}, but must be at least 1.")
+
+
 def check_request(
     out: PathLike,
     outtype: str,
@@ -66,8 +71,7 @@ def check_request(
 ) -> Request:
     if text_only and mmproj_only:
         raise InputError("--text-only and --mmproj-only leave nothing to write. Pass one of them at most.")
-    if threads is not None and threads < 1:
-        raise InputError(f"--threads is {threads}, but must be at least 1.")
+    check_threads(threads)
     if os.fspath(out).endswith(("/", os.sep)) or not Path(out).name:
         raise InputError(f"{out} is a folder. Name a file, such as {Path(out) / 'model.gguf'}.")
     if unsplit_path(Path(out)) != Path(out):

@@ -51,7 +51,6 @@ def _base_folder(adapter: Checkpoint) -> tuple[Folder, str | None]:
                 return locate(path)
     try:
         folder, _ = locate(base)
-        folder.names()
     except InputError as error:
         raise InputError(f"{adapter.folder.label} is an adapter for {base}, but {error} {how}") from None
     return folder, None
@@ -111,7 +110,7 @@ def translate(inputs: Inputs) -> Translation:
         )
     ledger = Ledger(model.tensors, model.variables)
     text, vision = (
-        [*chain.from_iterable(map(part.store, ledger.apply(part.maps))), *part.extra] if part else []
+        [*chain.from_iterable(map(part.store, ledger.apply(part.maps)))] if part else []
         for part in (model.text, model.vision)
     )
     written = {stored for target in (*text, *vision) for stored in target.tensor.stored}

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from molmo_gguf.errors import human_size
@@ -21,6 +21,16 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def table(
+    rows: Sequence[Sequence[str]], right: Collection[int] = (), widest: int = sys.maxsize
+) -> Iterator[str]:
+    """Aligned lines. The columns numbered in `right` are set flush right; none is padded beyond `widest`."""
+    widths = [min(max(map(len, column)), widest) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (text.rjust(widths[n]) if n in right else text.ljust(widths[n]) for n, text in enumerate(row))
+        yield "  ".join(cells).rstrip()
 
 
 class _Handler(logging.Handler):

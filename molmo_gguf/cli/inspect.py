@@ -17,10 +17,7 @@ _WIDEST = 64  # one absurd name must not pad every row
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (text.rjust(widths[n]) if n in right else text.ljust(widths[n]) for n, text in enumerate(row))
-        yield "  ".join(cells).rstrip()
+    return console.table(rows, right, _WIDEST)
 
 
 def _totals(title: str, totals: Mapping[str, "Total"]) -> Iterator[str]:

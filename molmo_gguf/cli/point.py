@@ -128,14 +128,8 @@ def _table(answers: list[_Answer]) -> str:
     timed = any(row["time"] is not None for row in rows)
     columns = ["file"] * several + ["time"] * timed + ["id", "x", "y", "label"]
     lines = [columns, *([_cell(row[column]) for column in columns] for row in rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    aligns = [str.ljust if column in ("file", "label") else str.rjust for column in columns]
-    return "\n".join(
-        "  ".join(
-            align(cell, width) for align, cell, width in zip(aligns, line, widths, strict=True)
-        ).rstrip()
-        for line in lines
-    )
+    numeric = [at for at, column in enumerate(columns) if column not in ("file", "label")]
+    return "\n".join(console.table(lines, numeric))
 
 
 def _cell(value: object) -> str:

@@ -13,10 +13,10 @@ from molmo_gguf.arithmetic import ceil_div
 from molmo_gguf.decode import fp8, fused, int8
 from molmo_gguf.decode.grid import Grid, Layout
 from molmo_gguf.decode.ledger import INSTEAD, WORDS, Ledger, Module, refusal
-from molmo_gguf.decode.packing import rows_of, unpack
+from molmo_gguf.decode.packing import rows_of, unpack, unpack_down
 from molmo_gguf.decode.scales import Block, find_tiling
 from molmo_gguf.source.config import Config
-from molmo_gguf.source.stored import DTYPES, FLOATS, Stored
+from molmo_gguf.source.stored import DTYPES, FLOATS
 from molmo_gguf.tensors import BLOCK_VALUES, Array
 
 METHODS = ("compressed-tensors", "compressed_tensors")
@@ -86,13 +86,6 @@ def _recorded_shape(module: Module) -> tuple[int, int]:
     return sum(n_rows for n_rows, _ in pairs), pairs[0][1]
 
 
-def _packed_zeros(stored: Stored, bits: int, start: int, stop: int) -> Array:
-    """One stream of codes runs down each column; every 32 of them end on a word's edge."""
-    words = rows_of(stored)(start // 32 * bits, min(ceil_div(stop, 32) * bits, stored.shape[0]))
-    zeros: Array = unpack(words.T, bits, stop - start // 32 * 32)[:, start % 32 :].T
-    return zeros
-
-
 def _whole_codes(words: Array, bits: int, count: int) -> Array:
     """Older releases let no code cross from one word to the next."""
     shifts = np.arange(32 // bits, dtype=np.uint32) * bits
@@ -124,7 +117,7 @@ def _claim_packed(module: Module, groups: list[_Group]) -> None:
         tiling.width,
         lambda start, stop: split(words(start, stop), bits, n_cols),
         tiling.rows(scale),
-        partial(_packed_zeros, zeros, bits) if zeros else 2 ** (bits - 1),
+        partial(unpack_down, rows_of(zeros), zeros.shape[0], bits) if zeros else 2 ** (bits - 1),
         groups=order,
     )
     module.provide(Grid(module, shape, layout), f"compressed-tensors {bits}-bit")

@@ -8,7 +8,7 @@ import numpy as np
 from molmo_gguf.arithmetic import ceil_div
 from molmo_gguf.decode.grid import Grid, Layout
 from molmo_gguf.decode.ledger import INSTEAD, WORDS, Ledger, Module, refusal
-from molmo_gguf.decode.packing import Rows, unpack
+from molmo_gguf.decode.packing import Rows, unpack, unpack_down
 from molmo_gguf.decode.transposed import Columns
 from molmo_gguf.errors import InputError
 from molmo_gguf.source.config import Config
@@ -85,10 +85,7 @@ def _across_awq(words: Rows, start: int, stop: int) -> Array:
 
 
 def _gptq_zeros(words: Rows, n_words: int, bits: int, plus: int, start: int, stop: int) -> Array:
-    """One stream of codes runs along the outputs; every 32 of them end on a word's edge."""
-    first, last = start // 32, ceil_div(stop, 32)
-    held = words(first * bits, min(last * bits, n_words)).T
-    zeros = unpack(held, bits, stop - first * 32)[:, start % 32 :].T
+    zeros = unpack_down(words, n_words, bits, start, stop)
     # The old form stores the zero point less one, so a true 0 wraps round to the largest code.
     wrapped: Array = (zeros + np.uint8(plus)) & np.uint8(2**bits - 1)
     return wrapped

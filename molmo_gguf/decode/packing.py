@@ -44,6 +44,14 @@ def unpack(words: Array, bits: int, count: int) -> Array:
     return wide.view(np.uint8)[:, :count]
 
 
+def unpack_down(words: Rows, n_words: int, bits: int, start: int, stop: int) -> Array:
+    """Rows `start` to `stop` of codes, where one stream of `n_words` words runs down each column."""
+    first, last = start // 32, ceil_div(stop, 32)  # every 32 codes end on a word's edge
+    held = words(first * bits, min(last * bits, n_words)).T
+    codes: Array = unpack(held, bits, stop - first * 32)[:, start % 32 :].T
+    return codes
+
+
 def _spread_octets(raw: Array, bits: int) -> Array:
     """Eight codes fill `bits` bytes; give each code a byte of one 64-bit word."""
     octets = ceil_div(raw.shape[1], bits)

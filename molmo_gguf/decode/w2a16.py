@@ -62,9 +62,9 @@ class _Check:
         self._digest = cache(self._hash)
 
     def _hash(self) -> str:
-        digest, blob = hashlib.sha256(), self._blob
-        for offset in range(0, blob.size, _CHUNK):
-            digest.update(blob.read(offset, min(_CHUNK, blob.size - offset)))
+        digest = hashlib.sha256()
+        for chunk in self._blob.chunks(_CHUNK):
+            digest.update(chunk)
         return digest.hexdigest()
 
     def __call__(self) -> None:
@@ -99,7 +99,7 @@ def _find_manifest(ledger: Ledger) -> Config | None:
 def _mentions(ledger: Ledger, name: str) -> bool:
     """Spares other JSON files, which may be anything, from being parsed. The zeros are UTF-16's."""
     blob = ledger.checkpoint.folder.open(name)
-    return b'"quant_state"' in blob.read(0, min(blob.size, _CHUNK)).replace(b"\0", b"")
+    return b'"quant_state"' in blob.head(_CHUNK).replace(b"\0", b"")
 
 
 def _take_one(module: Module, own: list[Stored], fitting: list[Stored], what: str) -> Stored:

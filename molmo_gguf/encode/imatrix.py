@@ -25,7 +25,7 @@ def load_imatrix(path: Path) -> Imatrix:
     """
     blob = LocalBlob(path)
     try:
-        is_gguf = blob.read(0, min(blob.size, len(MAGIC))) == MAGIC
+        is_gguf = blob.head(len(MAGIC)) == MAGIC
         entries = _read_gguf(path) if is_gguf else _read_legacy(blob)
     except (ValueError, KeyError, struct.error) as error:
         raise InputError(f"{path} is damaged or is not an importance matrix from llama-imatrix") from error

@@ -17,6 +17,7 @@ from molmo_gguf.source.checkpoint import Checkpoint
 from molmo_gguf.source.files import Folder
 from molmo_gguf.source.loading import ADAPTER_CONFIG, open_adapter, open_checkpoint
 from molmo_gguf.source.shards import NoWeightsError
+from molmo_gguf.tokenizer.loading import vocabulary_files
 from molmo_gguf.translation import Translation, translate
 from molmo_gguf.write.layout import lay_out
 
@@ -38,7 +39,7 @@ def inspect_checkpoint(folder: Folder, weights: str | None) -> Inspection:
             Inputs(checkpoint, decoded, text_only=True, outline=not _has_small_vocabulary(folder))
         )
         outputs = () if translation.problems else _outputs(translation)
-        problems = translation.problems + ([] if _vocabulary_files(folder) else ["it has no tokenizer"])
+        problems = translation.problems + ([] if vocabulary_files(folder) else ["it has no tokenizer"])
     except MolmoError as error:
         problems = [str(error)]
     return Inspection(
@@ -53,13 +54,9 @@ def inspect_checkpoint(folder: Folder, weights: str | None) -> Inspection:
     )
 
 
-def _vocabulary_files(folder: Folder) -> list[str]:
-    return [name for name in ("tokenizer.json", "vocab.json", "tokenizer.model") if name in folder.names()]
-
-
 def _has_small_vocabulary(folder: Folder) -> bool:
     """A real one takes longer to read than all else, and adds only a few MB to the sizes."""
-    sizes = [folder.open(name).size for name in _vocabulary_files(folder)]
+    sizes = [folder.open(name).size for name in vocabulary_files(folder)]
     return bool(sizes) and max(sizes) < _SMALL_VOCABULARY_BYTES
 
 

@@ -12,6 +12,7 @@ from molmo_gguf.source.checkpoint import Checkpoint
 from molmo_gguf.source.config import Config
 from molmo_gguf.source.files import Folder
 from molmo_gguf.tensors import Tensor
+from molmo_gguf.tokenizer.loading import vocabulary_files
 
 Metadata = dict[str, Any]
 """GGUF keys. An int becomes u32, a float as f32, a list of ints as i32; NumPy values keep their type."""
@@ -35,7 +36,7 @@ class Inputs:
     def tokenizer_folder(self) -> Folder:
         """A tokenizer saved with the adapter has the tokens that it was trained with."""
         own = self.adapter.folder if self.adapter else self.folder
-        return own if {"tokenizer.json", "vocab.json", "tokenizer.model"} & set(own.names()) else self.folder
+        return own if vocabulary_files(own) else self.folder
 
     @property
     def config(self) -> Config:
@@ -61,7 +62,6 @@ class Part:
 
     metadata: Metadata
     maps: Sequence[str]
-    extra: Sequence[Target] = ()  # tensors that no map can describe
     store: Callable[[Target], list[Target]] = lambda target: [target]  # how each mapped tensor is laid down
 
 

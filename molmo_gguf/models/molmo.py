@@ -13,8 +13,6 @@ from molmo_gguf.tensors import Joined, Tensor
 from molmo_gguf.tokenizer.templates import find_template, molmo_template
 
 _SPELLINGS = ("molmo_mlx", "molmo_embedding")
-_CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
-_CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 _BLOCK = re.compile(re.escape(vision.VIT) + r"transformer\.resblocks\.(\d{1,4})\.")
 _SUPPORTED = {
     "activation_type": "swiglu",
@@ -118,7 +116,7 @@ def _vision(
     processor.expect(
         {"image_padding_mask": True, "image_token_length_h": pooled, "image_token_length_w": pooled}
     )
-    keys = vit.keys() | vision.tiling_keys(processor, vit, 12, _CLIP_MEAN, _CLIP_STD)
+    keys = vit.keys() | vision.tiling_keys(processor, vit, 12, vision.CLIP_MEAN, vision.CLIP_STD)
     if any(margin % 2 for margin in keys["preproc_tile_margins"]):
         raise processor.error("overlap_margins", "but 2 x 2 pooling needs even margins")
     keys |= {"projector.scale_factor": 2, "projector.head_count": vit.heads}

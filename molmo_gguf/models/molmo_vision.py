@@ -10,6 +10,8 @@ from molmo_gguf.source.config import Config, Keys
 from molmo_gguf.tensors import Tensor
 
 VIT = "model.vision_backbone.image_vit."
+CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
+CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 IMAGE_TOKENS = {name: f"<{name}>" for name in ("im_start", "im_end", "im_patch", "im_col")}
 
 
@@ -108,18 +110,21 @@ def check_geometry(processor: Config, vit: Vit, size_key: str, patch_key: str) -
         )
 
 
+def normalization_keys(processor: Config, mean: list[float], std: list[float]) -> Metadata:
+    """`mean` and `std` are the defaults."""
+    std = processor.numbers("image_std", std, count=3)
+    if min(std) <= 0:
+        raise processor.error("image_std", "but must be positive")
+    return {"image_mean": processor.numbers("image_mean", mean, count=3), "image_std": std}
+
+
 def tiling_keys(processor: Config, vit: Vit, max_crops: int, mean: list[float], std: list[float]) -> Metadata:
     """The arguments after `vit` are the generation's defaults."""
     processor.expect({"do_normalize": True, "do_rescale": True, "do_resize": True})
     margins = processor.integers("overlap_margins", [4, 4], count=2)
     if sum(margins) >= vit.crop // vit.patch:
         raise processor.error("overlap_margins", "which leaves nothing of a crop")
-    std = processor.numbers("image_std", std, count=3)
-    if min(std) <= 0:
-        raise processor.error("image_std", "but must be positive")
-    return {
-        "image_mean": processor.numbers("image_mean", mean, count=3),
-        "image_std": std,
+    return normalization_keys(processor, mean, std) | {
         "preproc_max_tiles": processor.at_most("max_crops", processor.integer("max_crops", max_crops), 64),
         "preproc_tile_margins": margins,
     }

@@ -6,14 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from molmo_gguf.models.base import Inputs, Metadata, Part
-from molmo_gguf.models.molmo_vision import mmproj_metadata, processor_part, square
+from molmo_gguf.models.molmo_vision import (
+    CLIP_MEAN,
+    CLIP_STD,
+    mmproj_metadata,
+    normalization_keys,
+    processor_part,
+    square,
+)
 from molmo_gguf.source.config import Config
 from molmo_gguf.tensors import Tensor
 
 log = logging.getLogger(__name__)
 
-_CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
-_CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 _RELEASED_PROCESSOR = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
@@ -30,10 +35,7 @@ def _pixel_keys(inputs: Inputs, patch: int) -> Metadata:
             )
         processor = Config(_RELEASED_PROCESSOR, processor.file)
     processor.expect({"do_normalize": True, "do_rescale": True, "patch_size": patch, "merge_size": 2})
-    std = processor.numbers("image_std", _CLIP_STD, count=3)
-    if min(std) <= 0:
-        raise processor.error("image_std", "but must be positive")
-    return {"image_mean": processor.numbers("image_mean", _CLIP_MEAN, count=3), "image_std": std}
+    return normalization_keys(processor, CLIP_MEAN, CLIP_STD)
 
 
 def _check_tower(config: Config, width: int, heads: int, depth: int, taps: list[int]) -> None:

@@ -1,6 +1,7 @@
 """The two things that a place with checkpoints must offer: a list of files, and bytes at an offset."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -20,6 +21,15 @@ class Blob(ABC):
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def head(self, size: int) -> bytes:
+        """The first `size` bytes, or all of a shorter file."""
+        return self.read(0, min(size, self.size))
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """The whole file, `size` bytes at a time."""
+        for offset in range(0, self.size, size):
+            yield self.read(offset, min(size, self.size - offset))
 
     def seeks(self) -> bool:
         """False where going back means starting again, as with a server that ignores ranges."""

@@ -30,17 +30,12 @@ _WHOLE_BYTES, _WHOLE_VALUES = 32_000_000, 1_200_000
 _CHUNK = 1 << 20
 
 
-def _chunks(blob: Blob) -> Iterator[bytes]:
-    for offset in range(0, blob.size, _CHUNK):
-        yield blob.read(offset, min(_CHUNK, blob.size - offset))
-
-
 class _Utf8:
     """A file-like object for ijson, which takes UTF-8 alone and no byte-order mark."""
 
     def __init__(self, blob: Blob) -> None:
-        encoding = json.detect_encoding(blob.read(0, min(4, blob.size)))
-        self._texts = codecs.iterdecode(_chunks(blob), encoding)
+        encoding = json.detect_encoding(blob.head(4))
+        self._texts = codecs.iterdecode(blob.chunks(_CHUNK), encoding)
 
     def read(self, size: int) -> bytes:
         return next(self._texts, "").encode() if size else b""
@@ -85,7 +80,7 @@ class _Builder:
 def _count_within_limits(blob: Blob) -> int:
     check_size(blob, limits.TOKENIZER_BYTES)
     values = keys = 0
-    for chunk in _chunks(blob):
+    for chunk in blob.chunks(_CHUNK):
         values, keys = values + count_values(chunk), keys + chunk.count(b'":')
         if values > limits.TOKENIZER_VALUES:
             raise too_many_values(blob.label, limits.TOKENIZER_VALUES)

@@ -83,7 +83,7 @@ def _start(tensor: Any) -> int | None:
 
 def read_header(folder: Folder, name: str) -> list[Stored]:
     blob = folder.open(name)
-    head = blob.read(0, min(blob.size, 64))
+    head = blob.head(64)
     check_downloaded(blob, head)
     if not blob.seeks():
         folder.local_path(name)

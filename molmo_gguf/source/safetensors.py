@@ -57,7 +57,7 @@ def _entry(blob: Blob, name: str, entry: Any, payload: int) -> Stored:
 
 def read_header(blob: Blob, planning: bool = False) -> tuple[list[Stored], dict[str, str]]:
     """The tensors in file order, and the file's own metadata. For `planning`, a bare header will do."""
-    head = blob.read(0, min(blob.size, 64))
+    head = blob.head(64)
     check_downloaded(blob, head)
     if blob.size < 10:
         raise _truncated(blob, 10)

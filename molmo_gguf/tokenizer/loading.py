@@ -14,6 +14,10 @@ from molmo_gguf.tokenizer.vocabulary import Vocabulary
 _ROLES = ("bos", "eos", "unk", "pad")
 
 
+def vocabulary_files(folder: Folder) -> list[str]:
+    return [name for name in ("tokenizer.json", "vocab.json", "tokenizer.model") if name in folder.names()]
+
+
 def _base(folder: Folder, file: Config, config: Config, usual_pre: str) -> Vocabulary:
     names = folder.names()
     if "tokenizer.json" in names and (bpe.is_byte_level(file) or "tokenizer.model" not in names):

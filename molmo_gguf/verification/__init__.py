@@ -7,7 +7,7 @@ from pathlib import Path
 from molmo_gguf import reference
 from molmo_gguf.errors import InputError
 from molmo_gguf.progress import OnProgress, silent
-from molmo_gguf.request import default_threads
+from molmo_gguf.request import check_threads, default_threads
 from molmo_gguf.translation import VARIANTS, PathLike, Translation, open_inputs, translate
 from molmo_gguf.verification.cases import Case, cases_for
 from molmo_gguf.verification.files import Files, find_files
@@ -41,8 +41,7 @@ def verify(
     The keywords are the flags of `molmo-gguf verify`; `prompts` or `images` imply `run`. A failed check is
     a result whose `passed` is false. Raises InputError if the checks cannot be made.
     """
-    if threads is not None and threads < 1:
-        raise InputError(f"--threads is {threads}, but must be at least 1.")
+    check_threads(threads)
     if report is not None:
         check_report_path(Path(report))
     files = find_files(Path(gguf), None if mmproj is None else Path(mmproj))

@@ -31,6 +31,11 @@ class Job:
     weights_id: Callable[[], str]
     finish: Callable[[list[Path]], list[Path]]  # turns the streamed parts into the final ones
 
+    def identified(self) -> list[Layout]:
+        """The layouts with the id filled in, which reads a sample of the weights."""
+        weights_id = self.weights_id()
+        return [layout.with_id(weights_id) for layout in self.layouts]
+
 
 def _blobs(layouts: Sequence[Layout]) -> set[Blob]:
     return {
@@ -52,8 +57,7 @@ def _resume_key(layouts: Sequence[Layout], recipe: str) -> str:
 
 
 def _fill(job: Job, staging: Staging, threads: int, progress: OnProgress) -> list[Path]:
-    weights_id = job.weights_id()
-    layouts = [layout.with_id(weights_id) for layout in job.layouts]
+    layouts = job.identified()
     parts = [staging.part(number) for number in range(len(layouts))]
     skip = staging.begin(_resume_key(layouts, job.recipe), [layout.size for layout in layouts])
     cancel = job.remote.close if job.remote else lambda: None
@@ -72,8 +76,7 @@ def _check_unchanged(layouts: Sequence[Layout]) -> None:
 
 
 def _already_written(job: Job, key: str) -> bool:
-    weights_id = job.weights_id()
-    return key == _resume_key([layout.with_id(weights_id) for layout in job.layouts], job.recipe)
+    return key == _resume_key(job.identified(), job.recipe)
 
 
 def write(job: Job, threads: int, progress: OnProgress) -> None:
